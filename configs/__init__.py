@@ -1,0 +1,1 @@
+"""The packaged configs. This file lets them be found as `trainer.configs`."""

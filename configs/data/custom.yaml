@@ -1,0 +1,2 @@
+# Your own torch Dataset or IterableDataset, under data.train.
+_target_: trainer.data.custom.Custom

@@ -1,0 +1,2 @@
+# The 70,000 handwritten digits that ship with trainer.
+_target_: trainer.data.mnist.Mnist

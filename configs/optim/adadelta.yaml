@@ -1,0 +1,2 @@
+# torch.optim.Adadelta
+_target_: torch.optim.Adadelta

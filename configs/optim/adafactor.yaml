@@ -1,0 +1,2 @@
+# torch.optim.Adafactor
+_target_: torch.optim.Adafactor

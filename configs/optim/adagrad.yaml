@@ -1,0 +1,2 @@
+# torch.optim.Adagrad
+_target_: torch.optim.Adagrad

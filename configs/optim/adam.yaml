@@ -1,0 +1,2 @@
+# torch.optim.Adam
+_target_: torch.optim.Adam

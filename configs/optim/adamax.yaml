@@ -1,0 +1,2 @@
+# torch.optim.Adamax
+_target_: torch.optim.Adamax

@@ -1,0 +1,2 @@
+# torch.optim.AdamW
+_target_: torch.optim.AdamW

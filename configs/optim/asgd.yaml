@@ -1,0 +1,2 @@
+# torch.optim.ASGD
+_target_: torch.optim.ASGD

@@ -1,0 +1,2 @@
+# torch.optim.NAdam
+_target_: torch.optim.NAdam

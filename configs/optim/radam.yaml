@@ -1,0 +1,2 @@
+# torch.optim.RAdam
+_target_: torch.optim.RAdam

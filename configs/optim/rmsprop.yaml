@@ -1,0 +1,2 @@
+# torch.optim.RMSprop
+_target_: torch.optim.RMSprop

@@ -1,0 +1,2 @@
+# torch.optim.Rprop
+_target_: torch.optim.Rprop

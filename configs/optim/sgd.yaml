@@ -1,0 +1,2 @@
+# torch.optim.SGD
+_target_: torch.optim.SGD

@@ -1,0 +1,2 @@
+# The same rate throughout.
+_target_: trainer.optim.schedules.Constant

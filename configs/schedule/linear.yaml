@@ -1,0 +1,2 @@
+# A straight line down to schedule.final times the rate.
+_target_: trainer.optim.schedules.Linear

@@ -1,0 +1,2 @@
+# Times schedule.factor whenever train.monitor stalls.
+_target_: trainer.optim.schedules.Plateau

@@ -1,0 +1,2 @@
+# One or several numbers for each sample.
+_target_: trainer.tasks.regression.Regression

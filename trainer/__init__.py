@@ -1,0 +1,28 @@
+"""Train a model from a YAML config. See `fit` and `load`."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `trainer --help` never waits for torch.
+_PUBLIC = {
+    "fit": "trainer.api",
+    "load": "trainer.api",
+    "Result": "trainer.runs.result",
+    "Refused": "trainer.errors",
+    "Failed": "trainer.errors",
+    "Schema": "trainer.schema",
+    "Batch": "trainer.data.batch",
+    "Padded": "trainer.data.batch",
+    "Task": "trainer.tasks.task",
+    "Classification": "trainer.tasks.classification",
+    "Regression": "trainer.tasks.regression",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)

@@ -1,0 +1,55 @@
+"""What follows the verb: paths, then `key=value` overrides."""
+
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.config import overrides as grammar
+from trainer.config.compose import compose
+from trainer.config.overrides import Override
+from trainer.config.settings import Config
+from trainer.config.validate import validate
+from trainer.errors import Refused
+
+
+@dataclass
+class Arguments:
+    verb: str
+    paths: list[Path]
+    overrides: list[Override]
+
+    @classmethod
+    def parse(cls, verb: str, words: Sequence[str]) -> "Arguments":
+        for word in words:
+            if word.startswith("-") and not os.path.exists(word):
+                raise Refused(f"There is no option {word}. Settings are written key=value, as in config=mnist.")
+        overrides = [grammar.parse(word) for word in words if grammar.is_override(word)]
+        return cls(verb, [Path(word) for word in words if not grammar.is_override(word)], overrides)
+
+    def at_most(self, paths: int) -> None:
+        if len(self.paths) > paths:
+            extra = self.paths[paths]
+            hint = f" Did you mean config={extra}?" if not paths else ""
+            raise Refused(f"`trainer {self.verb}` did not expect {str(extra)!r}.{hint}")
+
+    def config(self) -> tuple[Config, list[str]]:
+        """The config that the overrides compose, and what the user should know about how it came about."""
+        self.at_most(0)
+        if not self.overrides:
+            raise Refused(f"`trainer {self.verb}` needs a config, as in config=mnist. `trainer list` shows the others.")
+        draft = compose(self.overrides)
+        return validate(draft.resolved(), draft.origins), draft.notices
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """torch makes a great many lasting objects as it loads. The collector need not visit them, then or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

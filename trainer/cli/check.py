@@ -1,0 +1,34 @@
+"""`trainer check`."""
+
+from trainer.cli.arguments import Arguments, importing
+from trainer.config.saved import to_yaml
+from trainer.report.terminal import Terminal
+from trainer.report.text import plain, table
+
+
+def run_check(arguments: Arguments) -> int:
+    config, notices = arguments.config()
+    with importing():
+        from trainer.runner.choices import choose
+        from trainer.runner.group import Group
+        from trainer.runner.runner import Runner
+        from trainer.training.assembly import assemble, with_every_default
+        from trainer.training.overview import facts
+        from trainer.training.session import Session
+
+    terminal = Terminal()
+    for text in notices:
+        terminal.notice(text)
+    runner = Runner(choose(config), Group())
+    with runner.tuned():
+        session = Session(assemble(with_every_default(config), runner, terminal.notice))
+
+    terminal.console.print(plain(to_yaml(session.config)), soft_wrap=True)
+    terminal.show_facts(facts(session))
+    layers = table("layer", "type", "output", "parameters", right=1)
+    for layer in session.assembly.layers:
+        layers.add_row(*map(plain, (layer.name, layer.kind, layer.output, f"{layer.parameters:,}")))
+    terminal.console.print(
+        layers, "", "A trial batch went forward and backward. This config is ready to train.", sep="\n"
+    )
+    return 0

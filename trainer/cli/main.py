@@ -1,0 +1,86 @@
+"""`trainer VERB [PATH ...] [key=value ...]`: find the verb, call it, and turn its end into an exit status."""
+
+import atexit
+import sys
+import threading
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple, NoReturn
+
+from trainer import __version__
+from trainer.errors import Refused, TrainerError, explain, suggest
+from trainer.processes import exit_now
+from trainer.signals import Interrupted, interrupt_on_signals
+
+
+class Verb(NamedTuple):
+    module: str  # under trainer.cli; imported only when the verb is used
+    usage: str
+    summary: str
+
+
+VERBS = {
+    "fit": Verb("train", "config=NAME_OR_FILE [key=value ...]", "Train, validate, then test the best checkpoint."),
+    "check": Verb("check", "config=NAME_OR_FILE [key=value ...]", "Build everything and try one batch. Writes no run."),
+    "resume": Verb("train", "[DIR] [key=value ...]", "Continue a run; by default the newest unfinished one."),
+    "init": Verb("configs", "NAME", "Write a starter config and model file to edit."),
+    "list": Verb("configs", "", "List the configs and each group's options."),
+}
+
+_EXAMPLES = """Examples:
+  trainer fit config=mnist
+  trainer fit config=mnist model=mlp optim=sgd optim.lr=0.1 optim.momentum=0.9
+  trainer fit data.path=train.npz model._target_=nets.Mlp train.epochs=3
+  trainer resume runs/mnist/20270102-093000 train.epochs=10
+
+`trainer check config=...` prints every key with its value.
+Exit status: 0 done or paused, 2 config or data refused, 1 run failed, 130 or 143 stopped by a signal."""
+
+
+def run() -> NoReturn:
+    interrupt_on_signals()
+    status = main(sys.argv[1:])
+    if threading.active_count() > 1:  # the user's code may have left work to finish
+        sys.exit(status)
+    atexit._run_exitfuncs()
+    exit_now(status)
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except Interrupted as interruption:
+        return 128 + interruption.number
+    except BrokenPipeError:
+        return 1
+    except Exception as error:
+        from trainer.report.text import harmless
+
+        if not getattr(error, "told_elsewhere", False):
+            print(
+                f"{'Refused' if isinstance(error, Refused) else 'Failed'}: {harmless(explain(error))}", file=sys.stderr
+            )
+        return error.exit_status if isinstance(error, TrainerError) else 1
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    name, *rest = arguments or ["--help"]
+    if name in ("--version", "-V"):
+        print(f"trainer {__version__}")
+        return 0
+    if name in ("--help", "-h", "help") or {"--help", "-h"} & set(rest):
+        print(_help([each for each in arguments if each in VERBS] or list(VERBS)))
+        return 0
+    if name not in VERBS:
+        hint = f"Did you mean `trainer fit {name}`?" if "=" in name else suggest(name, VERBS)
+        raise Refused(f"There is no command {name!r}. {hint}")
+    from trainer.cli.arguments import Arguments
+
+    return getattr(import_module(f"trainer.cli.{VERBS[name].module}"), f"run_{name}")(Arguments.parse(name, rest))
+
+
+def _help(names: list[str]) -> str:
+    verbs = "\n".join(
+        f"  trainer {name} {VERBS[name].usage}".rstrip() + f"\n      {VERBS[name].summary}" for name in names
+    )
+    return f"Train a model from a YAML config.\n\nUsage:\n{verbs}\n\n{_EXAMPLES}"

@@ -1,0 +1,46 @@
+"""`trainer fit` and `trainer resume`."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trainer.cli.arguments import Arguments, importing
+from trainer.config.settings import Config
+from trainer.errors import Refused
+from trainer.report.terminal import Terminal
+from trainer.runs.folder import RUNS, RunFolder, find_runs
+from trainer.runs.result import UNFINISHED, Result
+
+
+def run_fit(arguments: Arguments) -> int:
+    config, notices = arguments.config()
+    return _fit(lambda: config, notices)
+
+
+def run_resume(arguments: Arguments) -> int:
+    arguments.at_most(1)
+    if any(each.key in ("config", "run.dir", "run.resume") for each in arguments.overrides):
+        raise Refused(
+            "`trainer resume DIR` takes its config and folder from DIR, so config= and run.dir= do not apply."
+        )
+    return _fit(
+        lambda: RunFolder(next(iter(arguments.paths), None) or _newest_unfinished()).open_config(arguments.overrides)
+    )
+
+
+def _fit(read_config: Callable[[], Config], notices: Sequence[str] = ()) -> int:
+    with importing():
+        from trainer.training.fit import fit
+
+    with Terminal() as terminal:
+        for text in notices if os.environ.get("RANK", "0") == "0" else ():
+            terminal.notice(text)
+        result = fit(read_config, terminal)
+    return 128 + result.signal if result.signal else 0
+
+
+def _newest_unfinished() -> Path:
+    unfinished = [path for path in find_runs(RUNS) if Result.read(path).status in UNFINISHED]
+    if not unfinished:
+        raise Refused(f"There is no unfinished run under {RUNS}/. Name a folder: trainer resume DIR.")
+    return max(unfinished, key=lambda path: path.stat().st_mtime_ns)

@@ -1,0 +1,150 @@
+"""Call a component's target, after checking its arguments against the signature."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from inspect import Parameter
+from typing import Any
+
+from trainer.config.coerce import Mismatch, coerce, complaint
+from trainer.config.component import Component
+from trainer.config.imports import locate
+from trainer.errors import Refused, TrainerError, suggest, user_frames
+
+_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def build(component: Component, *positional: Any, offered: Mapping[str, Any] | None = None, instead: Any = None) -> Any:
+    """Call the target, or a subclass `instead`. `offered` fills the arguments it names that the config leaves unset."""
+    target = locate(component)
+    wanted = parameters(target)
+    arguments = {name: _build_nested(value, wanted.get(name)) for name, value in checked_arguments(component).items()}
+    for name, value in (offered or {}).items():
+        if name in wanted and arguments.get(name) is None and value is not None:
+            arguments[name] = value
+    if component.partial:
+        return functools.partial(target, *positional, **arguments)
+    for name, parameter in list(wanted.items())[len(positional) :]:
+        if parameter.default is Parameter.empty and name not in arguments:
+            reason = ", which this data does not settle" if name in (offered or {}) else ""
+            raise Refused(f"{component.target} needs a value for {component.key}.{name}{reason}.")
+    try:
+        return (instead or target)(*positional, *arguments.pop("_args_", ()), **arguments)
+    except TrainerError:
+        raise
+    except Exception as error:
+        if user_frames(error):
+            raise
+        given = ", ".join(f"{component.where(name)} = {value!r}" for name, value in component.args.items())
+        raise Refused(
+            f"{component.key}: {component.name} refused: {error}\nIt was given {given or 'nothing'}."
+        ) from None
+
+
+def build_function(component: Component) -> Any:
+    """A callable that is to be called later: an instance of a class, a factory's result, or the function itself."""
+    target = locate(component)
+    waits_for_more = any(
+        p.default is Parameter.empty and n not in component.args for n, p in parameters(target).items()
+    )
+    is_function = not isinstance(target, type) and (waits_for_more or inspect.isbuiltin(target))
+    return expect(component, build(replace(component, partial=component.partial or is_function)), None, "a callable")
+
+
+def expect(component: Component, built: Any, kind: Any, description: str) -> Any:
+    """`built`, if it suits its slot. A `kind` of None asks for any callable."""
+    if not (callable(built) if kind is None else isinstance(built, kind)):
+        where = component.where("_target_")
+        raise Refused(f"{where}: expected {description}, but {component.target} gave {type(built).__name__}.")
+    return built
+
+
+def checked_arguments(component: Component) -> dict[str, Any]:
+    target = locate(component)
+    wanted, arguments = parameters(target), {}
+    for name, value in component.args.items():
+        if name not in wanted and name != "_args_" and not _takes_any_keyword(target):
+            hint = suggest(name, [*wanted, *component.siblings], f"{component.key}.")
+            raise Refused(f"Unknown key {component.where(name)}: {component.name} takes no such argument. {hint}")
+        annotation = _annotation(target, wanted[name]) if name in wanted and value is not None else Any
+        try:
+            arguments[name] = coerce(value, annotation)
+        except Mismatch:
+            raise Refused(f"{component.where(name)}: {complaint(value, annotation)}") from None
+        if name in wanted and type(wanted[name].default) is int and isinstance(value, float) and value.is_integer():
+            arguments[name] = int(value) if wanted[name].annotation is Parameter.empty else arguments[name]
+    return arguments
+
+
+def with_defaults(component: Component) -> Component:
+    """One of our classes with its defaults written out, so that a saved run does not depend on them."""
+    if not component.target.startswith("trainer."):
+        return component
+    defaults = {name: each.default for name, each in parameters(locate(component)).items()}
+    spelled = {name: value for name, value in defaults.items() if isinstance(value, int | float | str | tuple)}
+    return replace(component, args=spelled | component.args)
+
+
+@functools.cache
+def parameters(target: Any) -> dict[str, Parameter]:
+    """The arguments that can be given by name, with those that a class passes on to its parents as `**kwargs`."""
+    found: dict[str, Parameter] = {}
+    for index, signature in enumerate(_signatures(target)):
+        for name, parameter in signature.parameters.items():
+            if parameter.kind in _NAMED and name != "self":
+                # The subclass may fill a parent's argument itself, so it is never required.
+                optional = index > 0 and parameter.default is Parameter.empty
+                found.setdefault(name, parameter.replace(default=None) if optional else parameter)
+    return found
+
+
+def _signatures(target: Any) -> list[inspect.Signature]:
+    is_class = isinstance(target, type)
+    functions = (
+        [vars(base)["__init__"] for base in target.__mro__ if "__init__" in vars(base)] if is_class else [target]
+    )
+    signatures: list[inspect.Signature] = []
+    for function in functions:
+        if function is object.__init__ or function.__qualname__ == "Module.__init__":
+            return signatures or [inspect.Signature()]
+        try:
+            signatures.append(inspect.signature(function))
+        except ValueError:  # a builtin
+            return [inspect.Signature([Parameter("kwargs", Parameter.VAR_KEYWORD)])]
+        if not _has_kwargs(signatures[-1]):
+            break
+    return signatures
+
+
+def _has_kwargs(signature: inspect.Signature) -> bool:
+    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+
+def _takes_any_keyword(target: Any) -> bool:
+    return _has_kwargs(_signatures(target)[-1])
+
+
+def _annotation(target: Any, parameter: Parameter) -> Any:
+    """The declared type or, failing that, the type of a default that is a number or a flag."""
+    annotation = parameter.annotation
+    if isinstance(annotation, str):
+        try:
+            annotation = eval(annotation, vars(sys.modules[target.__module__]))  # as typing.get_type_hints does
+        except Exception:
+            return Any
+    if annotation is Parameter.empty:
+        return {bool: bool | int, int: int | float | list, float: float | int | list}.get(type(parameter.default), Any)
+    return annotation
+
+
+def _build_nested(value: Any, parameter: Parameter | None) -> Any:
+    if isinstance(value, Component):
+        # An argument declared as a Component is built by the class that takes it.
+        return value if "config.component.Component" in str(parameter) else build(value)
+    if isinstance(value, dict):
+        return {name: _build_nested(child, parameter) for name, child in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_build_nested(child, parameter) for child in value)
+    return value

@@ -1,0 +1,97 @@
+"""Find config files and read them, with the line of each key."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.errors import Refused
+
+PACKAGED = Path(str(resources.files("trainer.configs")))
+SUFFIXES = (".yaml", ".yml")
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 20_000, 32
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    values: dict[str, Any]
+    lines: dict[tuple[str, ...], int]
+    package: str | None  # from Hydra's `# @package` header
+
+    def origin(self, keys: tuple[str, ...]) -> str:
+        if self.path.is_relative_to(PACKAGED):
+            name = f"packaged {self.path.relative_to(PACKAGED)}"
+        else:
+            name = str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
+        return f"{name}, line {self.lines[keys]}" if keys in self.lines else name
+
+
+@dataclass(frozen=True)
+class SearchPath:
+    """The folders that hold configs, the first of which wins."""
+
+    folders: tuple[Path, ...] = ()
+
+    @classmethod
+    def usual(cls, *first: Path) -> "SearchPath":
+        return cls((*first, Path.cwd() / "configs", PACKAGED))
+
+    def find(self, name: str, skip: Collection[Path] = ()) -> Path | None:
+        names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
+        candidates = (folder / each for folder in self.folders for each in names)
+        return next((path for path in candidates if path not in skip and path.is_file()), None)
+
+    def options(self, group: str = "") -> dict[str, Path]:
+        files = (path for folder in reversed(self.folders) for path in (folder / group).glob("*.y*ml"))
+        return dict(sorted({path.stem: path for path in files}.items()))
+
+    def groups(self) -> list[str]:
+        names = {path.name for folder in self.folders if folder.is_dir() for path in folder.iterdir() if path.is_dir()}
+        return sorted(name for name in names if self.options(name))
+
+
+def read(path: Path) -> ConfigFile:
+    """Parse one file. Interpolations are left as they are written."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise Refused(f"{path} is larger than the limit for a config, {MAX_BYTES:,} bytes.")
+        text = path.read_text(encoding="utf-8-sig")
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise Refused(f"{path} must hold keys and values, such as `seed: 0`.")
+        lines = {}
+        for count, (keys, line) in enumerate(_walk(root, ())):
+            if count > MAX_VALUES or len(keys) > MAX_DEPTH:
+                raise Refused(f"{path} is past the limits for a config: {MAX_VALUES:,} values, {MAX_DEPTH} levels.")
+            lines[keys] = line
+        values: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except RecursionError:
+        raise Refused(f"{path} is nested deeper than the limit for a config, {MAX_DEPTH} levels.") from None
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise Refused(f"Cannot read {path}: {str(error).replace('<unicode string>', path.name)}") from None
+    header = re.search(r"^#\s*@package\s+(\S+)", text, re.MULTILINE)
+    return ConfigFile(path, values, lines, header and header[1])
+
+
+def summary(path: Path) -> str:
+    """The comment that a config file opens with."""
+    first_line = path.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+    return first_line.lstrip("# ") if first_line.startswith("#") else ""
+
+
+def _walk(node: yaml.Node | None, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], int]]:
+    children = []
+    if isinstance(node, yaml.MappingNode):
+        children = [(str(key.value), key, value) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(str(index), item, item) for index, item in enumerate(node.value)]
+    for name, marked, child in children:
+        yield (*keys, name), marked.start_mark.line + 1
+        yield from _walk(child, (*keys, name))

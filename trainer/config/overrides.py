@@ -1,0 +1,97 @@
+"""`key=value` arguments, in Hydra's override grammar."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.files import MAX_DEPTH
+from trainer.errors import Refused
+
+_ARGUMENT = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./-]*)(?:=(.*))?", re.DOTALL)
+# Paths, names and URLs hold commas, brackets and spaces of their own.
+_LITERAL_KEY = re.compile(r"config|out|run\.(name|code)|sweep\.storage|.*[._](path|dir|root|file|folder|uri)")
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: Any = None
+    delete: bool = False
+    origin: str = "on the command line"
+
+
+@dataclass(frozen=True)
+class Swept:
+    """The value of a key that takes several values: Hydra's parse of the expression."""
+
+    expression: str
+    parsed: Any
+
+
+def is_override(argument: str) -> bool:
+    match = _ARGUMENT.fullmatch(argument)
+    return match is not None and (match[3] is not None or match[1] == "~") and not os.path.exists(argument)
+
+
+def parse(argument: str) -> Override:
+    match = _ARGUMENT.fullmatch(argument)
+    if not match or (match[3] is None and match[1] != "~"):
+        raise Refused(f"Expected key=value, got {argument!r}.")
+    prefix, key, text = match.groups()
+    return Override(key, delete=True) if prefix == "~" else Override(key, parse_value(key, text))
+
+
+def parse_value(key: str, text: str) -> Any:
+    if _LITERAL_KEY.fullmatch(key):
+        if os.path.exists(text):
+            return escape(text)
+        if not re.fullmatch(r"""null|\[.*\]|choice\(.*\)|'.*'|".*\"""", text):
+            return text
+    if max(text.count("["), text.count("{"), text.count("(")) > 8 * MAX_DEPTH:
+        raise Refused(f"{key} (on the command line) holds more than the limit of {8 * MAX_DEPTH} brackets.")
+    return _parse_with_hydra(key, text)
+
+
+def format_override(key: str, value: Any) -> str:
+    """An argument that `parse` reads back as this key and value."""
+
+    def spell(item: Any) -> str:
+        if isinstance(item, dict):
+            return "{" + ",".join(f"{name}:{spell(child)}" for name, child in item.items()) + "}"
+        if isinstance(item, list | tuple):
+            return "[" + ",".join(map(spell, item)) + "]"
+        if not isinstance(item, str):
+            return json.dumps(item)
+        if re.fullmatch(r"[\w./-]+", item) and parse_value(key, item) == item:
+            return item
+        return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + (m[2] and "\\'"), item) + "'"
+
+    return f"{key}={spell(value)}"
+
+
+def escape(text: str) -> str:
+    """Text that OmegaConf resolves to itself."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+
+
+def unescape(text: str) -> str:
+    return re.sub(r"(\\*)\1\\\$\{", lambda match: match[1] + "${", text)
+
+
+def _parse_with_hydra(key: str, text: str) -> Any:
+    # Hydra takes a tenth of a second to import, which a plain integer need not wait for.
+    if re.fullmatch(r"0|[1-9][0-9]{0,30}", text):
+        return int(text)
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        parsed = OverridesParser.create().parse_overrides([f"key={text}"])[0]
+    except (HydraException, RecursionError) as error:
+        if os.path.exists(text) or not re.search(r"""[\[\]{}(),'"]""", text):
+            return escape(text)
+        reason = str(error).partition("\n")[0]
+        raise Refused(f"Cannot read {key}={text} (on the command line): {reason}. Quote it if it is text.") from None
+    return Swept(text, parsed) if parsed.is_sweep_override() else parsed.value()

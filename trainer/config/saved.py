@@ -1,0 +1,64 @@
+"""A `Config` as plain values and as the YAML that a run keeps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from trainer.config import files
+from trainer.config.component import Component
+from trainer.config.compose import compose
+from trainer.config.draft import Draft, flatten
+from trainer.config.overrides import Override, escape, unescape
+from trainer.config.settings import TRANSIENT_KEYS, Config, Slot
+from trainer.config.validate import setting_names, validate
+
+
+def to_values(config: Config) -> dict[str, Any]:
+    """What defines the run, without the keys that hold for one invocation."""
+    draft = Draft(_plain(config))
+    for key in TRANSIENT_KEYS:
+        draft.delete(tuple(key.split(".")))
+    return draft.values
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(_map_text(to_values(config), escape))
+
+
+def read_saved(path: Path, overrides: Sequence[Override] = ()) -> Config:
+    """A run's config under new overrides. It may be a stranger's, so it includes nothing and resolves nothing."""
+    file = files.read(path)
+    draft = Draft(_map_text(file.values, lambda text: escape(unescape(text))))
+    draft.origins = {".".join(keys): file.origin(keys) for keys in file.lines}
+    draft = compose(overrides, start=draft)
+    return validate(draft.resolved(), draft.origins)
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    before, after = dict(flatten(to_values(old))), dict(flatten(to_values(new)))
+    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Component):
+        return {"_target_": value.target, **({"_partial_": True} if value.partial else {}), **_plain(value.args)}
+    if is_dataclass(value):
+        own = _plain(value.component) if isinstance(value, Slot) else {}
+        return own | {name: _plain(getattr(value, name)) for name in setting_names(value)}
+    if isinstance(value, dict):
+        return {name: _plain(child) for name, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(child) for child in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_text(child, change) for name, child in value.items()}
+    if isinstance(value, list):
+        return [_map_text(child, change) for child in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,95 @@
+"""Turn plain values into a typed `Config`, refusing whatever does not fit."""
+
+import os
+import re
+from dataclasses import MISSING, fields, is_dataclass, replace
+from typing import Any, get_args, get_origin, get_type_hints
+
+from trainer.config.coerce import Mismatch, coerce, complaint
+from trainer.config.component import Component, located
+from trainer.config.settings import Config, Slot
+from trainer.errors import Refused, suggest
+
+
+def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
+    config: Config = replace(_Validator(origins).section(Config, values, ""), origins=origins)
+    train = config.train
+    if train.epochs is None and train.steps is None:
+        raise Refused(f"{located('train.epochs', origins)}: set either train.epochs or train.steps.")
+    if config.run.resume and config.run.dir is None:
+        raise Refused(f"{located('run.resume', origins)} needs run.dir, the folder to start or continue.")
+    if (config.data.val_fraction or 0) + (config.data.test_fraction or 0) >= 1:
+        raise Refused(f"{located('data.val_fraction', origins)} and data.test_fraction leave nothing to train on.")
+    if "/" not in train.monitor:
+        config = replace(config, train=replace(train, monitor=f"val/{train.monitor}"))
+    return config
+
+
+def setting_names(section: Any) -> list[str]:
+    return [each.name for each in fields(section) if each.name != "component" and not each.metadata.get("internal")]
+
+
+class _Validator:
+    def __init__(self, origins: dict[str, str]) -> None:
+        self.origins = origins
+
+    def section(self, kind: Any, values: Any, key: str) -> Any:
+        if not isinstance(values, dict):
+            raise Refused(f"{located(key, self.origins)}: expected keys and values, got {values!r}.")
+        prefix, names, hints = key and f"{key}.", setting_names(kind), get_type_hints(kind, include_extras=True)
+        settings = {name: self._value(values[name], hints[name], prefix + name) for name in names if name in values}
+        rest = {name: value for name, value in values.items() if name not in names}
+        if issubclass(kind, Slot):
+            settings["component"] = replace(self._component(rest, key), siblings=tuple(names))
+        elif rest:
+            unknown = str(next(iter(rest)))
+            raise Refused(f"Unknown key {located(prefix + unknown, self.origins)}. {_hint(unknown, names, prefix)}")
+        for each in fields(kind):
+            if each.name not in settings and each.default is MISSING and each.default_factory is MISSING:
+                raise Refused(f"{located(prefix + each.name, self.origins)} needs a value.")
+        return kind(**settings)
+
+    def _value(self, value: Any, annotation: Any, key: str) -> Any:
+        if is_dataclass(annotation):
+            return self.section(annotation, value, key)
+        if get_origin(annotation) is tuple and is_dataclass(item := get_args(annotation)[0]):
+            items = value if isinstance(value, list) else [value]
+            return tuple(self.section(item, each, f"{key}.{index}") for index, each in enumerate(items))
+        try:
+            return coerce(self._argument(value, key) if "Component" in str(annotation) else value, annotation)
+        except Mismatch:
+            raise Refused(f"{located(key, self.origins)}: {complaint(value, annotation)}") from None
+
+    def _component(self, values: dict[str, Any], key: str) -> Component:
+        arguments = dict(values)
+        target, partial = arguments.pop("_target_", None), arguments.pop("_partial_", False)
+        if not isinstance(target, str) or not all(part.isidentifier() for part in target.split(".")):
+            where = located(f"{key}._target_", self.origins)
+            raise Refused(f"{where}: expected a dotted name such as nets.Mlp, got {target!r}.")
+        arguments = {name: self._argument(value, f"{key}.{name}") for name, value in arguments.items()}
+        return Component(target, arguments, bool(partial), key, self.origins)
+
+    def _argument(self, value: Any, key: str) -> Any:
+        if isinstance(value, dict) and "_target_" in value:
+            return self._component(value, key)
+        if isinstance(value, dict):
+            return {name: self._argument(child, f"{key}.{name}") for name, child in value.items()}
+        if isinstance(value, list):
+            return [self._argument(child, f"{key}.{index}") for index, child in enumerate(value)]
+        if isinstance(value, str) and _is_path(value, key):
+            return os.path.abspath(value)  # so that the run resumes from any folder
+        return value
+
+
+def _is_path(text: str, key: str) -> bool:
+    """Whether an argument of the user's class means a file, and is not just a word such as `train`."""
+    named_like_one = re.search(r"(path|root|dir|directory|folder|file)s?(\.\d+)?$", key)
+    return bool(named_like_one or re.search(r"\w\.\w+$|\w/|/\w", text)) and os.path.exists(text)
+
+
+def _hint(unknown: str, names: list[str], prefix: str) -> str:
+    """The nearest name, or the full key of a setting that was put in the wrong section."""
+    for section, kind in get_type_hints(Config).items():
+        if is_dataclass(kind) and unknown in setting_names(kind):
+            return f"Did you mean {section}.{unknown}?"
+    return "Did you mean optim.lr?" if unknown in ("lr", "learning_rate") else suggest(unknown, names, prefix)

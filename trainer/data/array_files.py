@@ -1,0 +1,99 @@
+"""Read named arrays from npz, npy, safetensors and IDX files."""
+
+import gzip
+import math
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from trainer.data import cache
+from trainer.data.cache import Arrays
+from trainer.data.files import digest, natural_order
+from trainer.errors import Refused
+
+_IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_SPLIT_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test", "t10k": "test"}
+
+
+def list_files(paths: Sequence[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        inside = sorted(filter(_is_array_file, path.iterdir()), key=natural_order) if path.is_dir() else [path]
+        if not inside:
+            raise Refused(f"{path} holds no npz, npy, safetensors or IDX files.")
+        files += inside
+    return files
+
+
+def read_splits(files: Sequence[Path]) -> dict[str | None, Arrays]:
+    """The arrays in these files, under the split that their names give (`x_test`, `train.npz`) or else under None.
+
+    Arrays of the same name in several files are shards, and are joined in order.
+    """
+    pieces: dict[str | None, dict[str, list[np.ndarray]]] = {}
+    for path in files:
+        for full_name, array in _read(path).items():
+            split, name = _split_and_name(full_name)
+            split = split or (_split_and_name(path.stem)[0] if len(files) > 1 else None)
+            pieces.setdefault(split, {}).setdefault(name, []).append(array)
+    try:
+        return {
+            split: {name: parts[0] if len(parts) == 1 else np.concatenate(parts) for name, parts in arrays.items()}
+            for split, arrays in pieces.items()
+        }
+    except ValueError as error:
+        raise Refused(f"The files from {files[0]} on do not hold arrays of the same shapes: {error}") from None
+
+
+def _is_array_file(path: Path) -> bool:
+    known = path.suffix.lower() in (".npz", ".npy", ".safetensors") or _IDX_NAME.fullmatch(path.name)
+    unpacked_beside = path.suffix == ".gz" and path.with_suffix("").exists()
+    return bool(known) and not path.name.startswith(".") and not unpacked_beside
+
+
+def _split_and_name(name: str) -> tuple[str | None, str]:
+    words = re.split(r"[-_. ]", name)
+    split = next((_SPLIT_WORDS[word.lower()] for word in words if word.lower() in _SPLIT_WORDS), None)
+    return split, "_".join(word for word in words if word.lower() not in _SPLIT_WORDS) if split else name
+
+
+def _read(path: Path) -> Arrays:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".npy":
+            return {path.stem: np.load(path, mmap_mode="c")}
+        if suffix == ".npz":
+            return cache.cached(str(path), digest([path]), lambda: _read_npz(path))
+        if suffix == ".safetensors":
+            tensors = safetensors.torch.load_file(path)
+            return {name: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for name, t in tensors.items()}
+        if match := _IDX_NAME.fullmatch(path.name):
+            name = f"{_split_and_name(match[1])[0] or ''}_{match[2].lower()}".lstrip("_")
+            return cache.cached(str(path), digest([path]), lambda: {name: _read_idx(path)})
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
+        reason = "it holds pickled objects or is not a NumPy file" if "pickle" in str(error) else error
+        raise Refused(f"Cannot read {path}: {reason}.") from None
+    raise Refused(f"{path} is not an npz, npy, safetensors or IDX file. `trainer list` shows the other kinds of data.")
+
+
+def _read_npz(path: Path) -> Arrays:
+    with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
+        return {name: np.asarray(archive[name]) for name in archive}
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in _IDX_TYPES or len(content) < 4 + 4 * content[3]:
+        raise ValueError("it does not begin as an IDX file does")
+    shape = struct.unpack_from(f">{content[3]}I", content, 4)
+    array = np.frombuffer(content, _IDX_TYPES[content[2]], math.prod(shape), 4 + 4 * len(shape)).reshape(shape)
+    return (array[:, None] if array.ndim == 3 else array).copy()  # images get the channel that convolutions expect

@@ -1,0 +1,124 @@
+"""Batches: tensors nested in tuples and dicts. A list holds one plain value for each sample."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from trainer.errors import Refused
+
+
+class Padded(NamedTuple):
+    """Sequences of different lengths, padded with zeros. `mask[i, t]` is true where sample i has a real value."""
+
+    values: Tensor
+    mask: Tensor
+
+    @classmethod
+    def of(cls, sequences: Sequence[Tensor]) -> "Padded":
+        values = pad_sequence(list(sequences), batch_first=True)
+        lengths = torch.tensor([len(sequence) for sequence in sequences], device=values.device)
+        return cls(values, torch.arange(values.shape[1], device=values.device) < lengths[:, None])
+
+    @classmethod
+    def whole(cls, values: "Tensor | Padded") -> "Padded":
+        if isinstance(values, Padded):
+            return values
+        return cls(values, values.new_ones(values.shape[:2], dtype=torch.bool))
+
+    def sequences(self) -> list[Tensor]:
+        return [row[:length] for row, length in zip(self.values, self.mask.sum(1).tolist(), strict=True)]
+
+
+@dataclass(slots=True)
+class Batch:
+    input: Any
+    target: Any
+    size: int
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(map_tensors(change, self.input), map_tensors(change, self.target), self.size)
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        stop = min(stop, self.size)
+        if (start, stop) == (0, self.size):
+            return self
+        inputs, target = take_rows((self.input, self.target), start, stop, self.size)
+        return Batch(inputs, target, stop - start)
+
+    def split(self, size: int | None) -> "list[Batch]":
+        """Parts of at most `size` samples; none for an empty batch."""
+        size = size or self.size or 1
+        return [self.rows(start, start + size) for start in range(0, self.size, size)]
+
+
+EMPTY = Batch(None, None, 0)
+
+
+def shares(size: int, count: int) -> list[tuple[int, int]]:
+    """`count` consecutive ranges that cover `size` samples as evenly as they can, the larger first."""
+    return list(pairwise(rank * (size // count) + min(rank, size % count) for rank in range(count + 1)))
+
+
+def map_leaves(change: Callable[[Any], Any], nested: Any) -> Any:
+    if isinstance(nested, Tensor):
+        return change(nested)
+    if isinstance(nested, Mapping):
+        return {name: map_leaves(change, child) for name, child in nested.items()}
+    if isinstance(nested, tuple):
+        return like(nested, [map_leaves(change, child) for child in nested])
+    return change(nested)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, list):
+            return [map_tensors(change, item) for item in leaf]
+        return change(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(visit, nested)
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    if isinstance(nested, Mapping | tuple):
+        for child in nested.values() if isinstance(nested, Mapping) else nested:
+            yield from leaves(child)
+    elif nested is not None:
+        yield nested
+
+
+def like(example: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
+    """A tuple, or a named tuple of the example's type."""
+    return type(example)(*items) if hasattr(example, "_fields") else tuple(items)
+
+
+def take_rows(nested: Any, start: int, stop: int, size: int) -> Any:
+    def cut(leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        if not isinstance(leaf, Tensor | list) or getattr(leaf, "ndim", 1) == 0 or len(leaf) != size:
+            raise Refused(
+                "Micro-batches and replicas cut a batch along its first dimension, but this batch of "
+                f"{size} samples holds a {type(leaf).__name__} of shape {list(getattr(leaf, 'shape', []))}."
+            )
+        return leaf[start:stop]
+
+    return map_leaves(cut, nested)
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    """Join nested batches of the same structure, padding variable-length fields to the longest."""
+    first = parts[0]
+    if any(isinstance(part, Padded) for part in parts):
+        return Padded.of([sequence for part in parts for sequence in Padded.whole(part).sequences()])
+    if isinstance(first, Mapping):
+        return {name: concatenate([part[name] for part in parts]) for name in first}
+    if isinstance(first, tuple):
+        return like(first, [concatenate(column) for column in zip(*parts, strict=True)])
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
+    return None if first is None else torch.cat(list(parts))

@@ -1,0 +1,175 @@
+"""Small functions over iterables that compose into loaders.
+
+Each keeps its items in a fixed order, looks ahead a bounded distance, raises an error where its item would have been,
+and stops its workers when the stream is closed.
+"""
+
+import random
+import reprlib
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count, islice
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from trainer.data import workers as worker_processes
+from trainer.data.batch import Padded, like
+
+T = TypeVar("T")
+U = TypeVar("U")
+Stream = Generator[T, None, None]
+
+__all__ = ["buffered_collate", "collate", "interleave", "pmap", "prefetch", "shuffle"]
+
+
+def pmap(
+    function: Callable[[T], U], items: Iterable[T], workers: int, ahead: int | None = None, processes: bool = False
+) -> Stream[U]:
+    """`map` on a pool, with results in order and at most `ahead` items (twice the workers) taken early.
+
+    Threads suit work that releases the GIL; `processes=True` suits the rest. With no workers it runs inline.
+    """
+
+    def apply(numbered: tuple[int, T]) -> U:
+        try:
+            return function(numbered[1])
+        except Exception as error:
+            error.add_note(f"while processing item {numbered[0]}: {reprlib.repr(numbered[1])}")
+            raise
+
+    failures: list[Exception] = []
+
+    def numbered_until_failure(source: Iterator[T]) -> Iterator[tuple[int, T]]:
+        try:
+            yield from enumerate(source)
+        except Exception as error:  # held back until the items before it are out
+            failures.append(error)
+
+    with _opened(items) as source:
+        numbered, ahead = numbered_until_failure(source), ahead or 2 * workers
+        if workers == 0:
+            yield from map(apply, numbered)
+        else:
+            yield from (worker_processes.mapped if processes else _on_threads)(apply, numbered, workers, ahead)
+    if failures:
+        raise failures[0]
+
+
+def prefetch(stream: Iterable[T], ahead: int = 2, process: bool = False) -> Stream[T]:
+    """Run a lazy stream, and every stage behind it, up to `ahead` items early on a thread or in a process."""
+    if ahead == 0:
+        yield from stream
+    elif process:
+        yield from worker_processes.streamed(stream, ahead)
+    else:
+        ended, end = threading.Event(), object()
+
+        def advance(_: int) -> Any:
+            return end if ended.is_set() else next(source, end)
+
+        with _opened(stream) as source, closing(_on_threads(advance, count(), 1, ahead)) as results:
+            while (item := next(results)) is not end:
+                yield item
+            ended.set()
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stack samples into one nested batch. A field whose first dimension varies becomes a `Padded`."""
+    first = samples[0]
+    if isinstance(first, Mapping):
+        if any(sample.keys() != first.keys() for sample in samples):
+            raise ValueError(f"the samples do not all have the keys {list(first)}")
+        return {name: collate([sample[name] for sample in samples]) for name in first}
+    if isinstance(first, tuple):
+        return like(first, [collate(column) for column in zip(*samples, strict=True)])
+    if isinstance(first, int | float | np.number | np.bool_):
+        return torch.from_numpy(np.array(samples)) if isinstance(first, np.generic) else torch.tensor(samples)
+    if not isinstance(first, torch.Tensor | np.ndarray | list) or _holds_text(first):
+        return list(samples)
+    tensors = [sample if isinstance(sample, torch.Tensor) else _to_tensor(sample) for sample in samples]
+    shapes = {tensor.shape for tensor in tensors}
+    if len(shapes) == 1:
+        return torch.stack(tensors)
+    if len({(len(shape), shape[1:]) for shape in shapes}) > 1:
+        raise ValueError(f"only the first dimension may vary, but the shapes are {sorted(map(list, shapes))[:4]}")
+    dtype = next(tensor.dtype for tensor in tensors if len(tensor))  # an empty list has no type of its own
+    return Padded.of([tensor.to(dtype) for tensor in tensors])
+
+
+def buffered_collate(
+    samples: Iterable[T], batch_size: int, ahead: int = 2, collate: Callable[[list[T]], Any] = collate
+) -> Stream[Any]:
+    """Batches of `batch_size`, the last one short, collated up to `ahead` batches early."""
+
+    def groups() -> Stream[list[T]]:
+        with _opened(samples) as source:
+            while group := list(islice(source, batch_size)):
+                yield group
+
+    return prefetch(pmap(collate, groups(), workers=0), ahead)
+
+
+def shuffle(items: Iterable[T], buffer: int, seed: int) -> Stream[T]:
+    """Shuffle through a buffer of this many items. The same seed gives the same order."""
+    generator = random.Random(seed)
+    with _opened(items) as source:
+        held = list(islice(source, max(buffer, 1)))
+        for item in source:
+            slot = generator.randrange(len(held))
+            yield held[slot]
+            held[slot] = item
+    generator.shuffle(held)
+    yield from held
+
+
+def interleave(shards: Iterable[Iterable[T]]) -> Stream[T]:
+    """One item from each shard in turn, until all are spent."""
+    with ExitStack() as stack:
+        turns = deque(stack.enter_context(_opened(shard)) for shard in shards)
+        while turns:
+            shard = turns.popleft()
+            for item in islice(shard, 1):
+                turns.append(shard)
+                yield item
+
+
+@contextmanager
+def _opened(items: Iterable[T]) -> Iterator[Iterator[T]]:
+    """An iterator that is closed on the way out if it is a stream, so that stopping one stage stops those behind it."""
+    source = iter(items)
+    try:
+        yield source
+    finally:
+        if isinstance(source, Generator):
+            source.close()
+
+
+def _on_threads(function: Callable[[T], U], items: Iterator[T], workers: int, ahead: int) -> Stream[U]:
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="trainer-stream")
+    pending: deque[Future[U]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "OSU"
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str | dict)
+
+
+def _to_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    return torch.stack(value) if value and isinstance(value[0], torch.Tensor) else torch.tensor(value)

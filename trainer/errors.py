@@ -1,0 +1,60 @@
+"""The ways a command ends badly, and how each is put to the user."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class TrainerError(Exception):
+    """An error whose message says everything, so it is shown without a traceback."""
+
+    exit_status = 1
+    told_elsewhere = False  # another replica prints it
+
+
+class Refused(TrainerError):
+    """The config or the data is wrong."""
+
+    exit_status = 2
+
+
+class Failed(TrainerError):
+    """The run could not go on."""
+
+
+def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    names = sorted(set(valid))
+    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5):
+        return f"Did you mean {prefix}{by_lower_case[nearest[0]]}?"
+    return f"Valid here: {abridge(names, 30)}." if names else "Nothing can be set here."
+
+
+def abridge(values: Iterable[object], most: int = 12) -> str:
+    texts = [str(value) for value in values]
+    return ", ".join(texts[:most]) + (f", ... ({len(texts)} in all)" if len(texts) > most else "")
+
+
+def user_frames(error: BaseException) -> str:
+    """The part of the traceback that lies in the user's own files; empty if none does."""
+    libraries = (str(Path(__file__).parent), "<", *(sysconfig.get_path(p) for p in ("stdlib", "purelib", "platlib")))
+    frames = traceback.extract_tb(error.__traceback__)
+    return "".join(traceback.format_list([frame for frame in frames if not frame.filename.startswith(libraries)]))
+
+
+def explain(error: BaseException) -> str:
+    """Our own message as it is; for any other error, the user's frames or, where there are none, every frame."""
+    if isinstance(error, TrainerError):
+        return str(error)
+    if frames := user_frames(error):
+        summary = "".join(traceback.format_exception_only(error)).rstrip()
+        return f"{summary}\nIn your code (most recent call last):\n{frames}".rstrip()
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def portable(error: BaseException, context: str = "") -> TrainerError:
+    """The error in a form that can cross to another process, which a traceback cannot."""
+    return (type(error) if isinstance(error, TrainerError) else Failed)(context + explain(error))

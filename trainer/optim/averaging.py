@@ -1,0 +1,45 @@
+"""An exponential moving average of a model's weights and floating-point buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+class WeightAverage:
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.model = model
+        self.decay = decay
+        self.average = {name: tensor.clone() for name, tensor in model.state_dict().items() if _can_average(tensor)}
+
+    def update(self, step: int) -> None:
+        """Take in the weights after this step, counted from one. The first replaces the random start outright."""
+        torch._foreach_lerp_(list(self.average.values()), self._live(), 1.0 if step == 1 else 1 - self.decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model with the averaged weights in place of its own."""
+        live = self._live()
+        own = [tensor.clone() for tensor in live]
+        torch._foreach_copy_(live, list(self.average.values()))
+        try:
+            yield
+        finally:
+            torch._foreach_copy_(live, own)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.average
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.average.items():
+            tensor.copy_(state[name])
+
+    def _live(self) -> list[Tensor]:
+        state = self.model.state_dict()  # afresh each time, since a module may replace a buffer
+        return [state[name] for name in self.average]
+
+
+def _can_average(value: object) -> bool:
+    """Counters cannot be averaged, nor can infinite constants such as attention masks."""
+    return isinstance(value, Tensor) and value.is_floating_point() and bool(value.isfinite().all())

@@ -1,0 +1,124 @@
+"""Set the optimizer's rates for each step, from a schedule of ours, a user's function or a torch scheduler."""
+
+import copy
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from trainer.config.build import build, build_function, expect, parameters
+from trainer.config.imports import locate
+from trainer.config.settings import ScheduleConfig
+from trainer.errors import Refused
+from trainer.optim.optimizer import Optimizer
+from trainer.optim.schedules import Plateau
+
+
+@dataclass(frozen=True)
+class Length:
+    """How long the run is, as far as that can be known."""
+
+    steps: int | None
+    epochs: int | None
+
+    def required(self, interval: str | None, by: str) -> int:
+        total = self.epochs if interval == "epoch" else self.steps
+        if total is None:
+            raise Refused(
+                f"{by} needs the length of the run, but the data is a stream with no length. Set train.steps."
+            )
+        return total
+
+
+class Scheduler:
+    """Drives a schedule that is a function of the step, so that nothing but a plateau's count needs saving."""
+
+    def __init__(self, optimizer: Optimizer, config: ScheduleConfig, length: Length) -> None:
+        self.optimizer = optimizer
+        self.by_epoch = config.interval == "epoch"
+        self.base_rates = [group.get("lr", 0.0) for group in optimizer.param_groups]
+        is_share = 0 < config.warmup < 1
+        self.warmup = round(config.warmup * (length.required("step", "schedule.warmup") if is_share else 1))
+        self.schedule = build_function(config.component)
+        self.needs_length = getattr(self.schedule, "needs_length", True)
+        self.needs_validation = isinstance(self.schedule, Plateau)
+        total = length.required(config.interval, f"The {config.component.name} schedule") if self.needs_length else 0
+        self.total = max(1, total if self.by_epoch else total - self.warmup)
+
+    def before_step(self, step: int, epoch: int) -> float:
+        """Set the rates for the step with this number from zero, and return the first group's."""
+        factor = self.schedule(epoch if self.by_epoch else max(0, step - self.warmup), self.total)
+        if step < self.warmup:
+            factor *= (step + 1) / self.warmup
+        for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
+            group["lr"] = rate * factor
+        return self.base_rates[0] * factor
+
+    def after_step(self, ends_epoch: bool) -> None:
+        pass
+
+    def after_evaluation(self, value: float, improved: bool) -> None:
+        if isinstance(self.schedule, Plateau):
+            self.schedule.observe(improved)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.schedule.state_dict() if hasattr(self.schedule, "state_dict") else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            self.schedule.load_state_dict(state)
+
+
+class TorchScheduler(Scheduler):
+    """Drives a `torch.optim.lr_scheduler`, which keeps its own count and writes the rates itself."""
+
+    def __init__(self, optimizer: Optimizer, config: ScheduleConfig, length: Length, higher_is_better: bool) -> None:
+        component = config.component
+        if config.warmup:
+            raise Refused(f"{component.where('warmup')}: {component.name} sets the rate alone, so it takes no warm-up.")
+        self.optimizer = optimizer
+        self.by_epoch = config.interval == "epoch"
+        offered: dict[str, Any] = {"mode": "max" if higher_is_better else "min"} if "Plateau" in component.name else {}
+        unset = {"T_max", "total_steps"} & parameters(locate(component)).keys() - component.args.keys()
+        self.needs_length = bool(unset)
+        offered |= {name: length.required(config.interval, component.name) for name in unset}
+        built = [build(component, member, offered=offered) for member in optimizer.members]
+        self.members = [expect(component, each, LRScheduler, "a torch LRScheduler") for each in built]
+        self.needs_validation = isinstance(self.members[0], ReduceLROnPlateau)
+        self.as_built = [copy.deepcopy(member.state_dict()) for member in self.members]
+        # A resumed scheduler steps before this process's optimizer has, which torch takes for a mistake.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+
+    def before_step(self, step: int, epoch: int) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def after_step(self, ends_epoch: bool) -> None:
+        if not self.needs_validation and (ends_epoch or not self.by_epoch):
+            for member in self.members:
+                member.step()
+
+    def after_evaluation(self, value: float, improved: bool) -> None:
+        if self.needs_validation and math.isfinite(value):
+            for member in self.members:
+                member.step(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only what stepping has changed, so that a run made longer keeps the length that it is built with."""
+        pairs = zip(self.members, self.as_built, strict=True)
+        return {"members": [{k: v for k, v in now.state_dict().items() if v != built.get(k)} for now, built in pairs]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for member, changed in zip(self.members, state["members"], strict=True):
+            member.load_state_dict(member.state_dict() | changed)
+
+
+def takes_optimizer(config: ScheduleConfig) -> bool:
+    return "optimizer" in parameters(locate(config.component))
+
+
+def build_scheduler(optimizer: Optimizer, config: ScheduleConfig, length: Length, higher_is_better: bool) -> Scheduler:
+    if takes_optimizer(config):
+        return TorchScheduler(optimizer, config, length, higher_is_better)
+    return Scheduler(optimizer, config, length)

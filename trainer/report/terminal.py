@@ -1,0 +1,126 @@
+"""A run in the terminal: a live display or, when redirected, a bounded number of plain lines."""
+
+import time
+from collections import Counter
+from typing import Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from trainer.report.curve import curve
+from trainer.report.text import command, console, duration, number, plain, short, table
+from trainer.runs.metrics_log import Row
+from trainer.runs.result import Result
+from trainer.training.events import Observer, Overview
+
+_ENDINGS = {"finished": "Finished", "stopped_early": "Stopped early", "paused": "Paused", "pruned": "Pruned"}
+_MOST_CURVE_POINTS = 2_000
+
+
+class Terminal(Observer):
+    def __init__(self, quiet: bool = False) -> None:
+        self.console = console()
+        self.console.quiet = quiet
+        # Refreshed by the loop and not by a thread, which would make forking unsafe.
+        self.live = Live(console=self.console, auto_refresh=False, transient=True)
+        self.overview: Overview | None = None
+        self.losses: list[float] = []
+        self.columns: list[str] = []
+        self.seen: Counter[str] = Counter()
+        self.began = self.printed_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.live.stop()
+
+    def notice(self, text: str) -> None:
+        self.console.print(plain(text, "yellow"), soft_wrap=True)
+
+    def started(self, overview: Overview) -> None:
+        self.overview, self.began = overview, time.monotonic()
+        resumed = f", from step {overview.step:,}" if overview.step else ""
+        self.show_facts({**overview.facts, "run": short(overview.dir) + resumed})
+        if self.console.is_terminal and not self.console.quiet:
+            self.live.start()
+
+    def show_facts(self, facts: dict[str, str]) -> None:
+        for heading, text in facts.items():
+            self.console.print(plain(f"{heading:<8}", "dim") + plain(text), soft_wrap=True)
+        self.console.print()
+
+    def advanced(self, step: int, epoch: int, samples_per_second: float) -> None:
+        assert self.overview
+        first, steps, epochs = self.overview.step, self.overview.steps, self.overview.epochs
+        status = f"epoch {epoch}{f'/{epochs}' if epochs else ''}  step {step:,}{f'/{steps:,}' if steps else ''}"
+        status += f"  {samples_per_second:,.0f} samples/s"
+        if steps:
+            status += f"  {duration((time.monotonic() - self.began) / (step - first) * (steps - step))} left"
+        if self.live.is_started:
+            self.live.update(self._display(step, status), refresh=True)
+        elif time.monotonic() - self.printed_at > max(60, (time.monotonic() - self.began) / 4):
+            self._print(status)
+
+    def logged(self, row: Row) -> None:
+        self.losses.append(row["train/loss"])
+        if len(self.losses) > _MOST_CURVE_POINTS:
+            self.losses = self.losses[::2]
+        kind = "evaluation" if "val/loss" in row else "training"
+        assert self.overview
+        if kind == "training" and (self.live.is_started or self.overview.validates):
+            return
+        self.seen[kind] += 1
+        count = self.seen[kind]
+        # Redirected, the first sixteen rows are printed, and then four each time their number doubles.
+        if not self.live.is_started and count > 16 and count % 2 ** (count.bit_length() - 3):
+            return
+        if not self.columns:
+            self.columns = [name for name in row if not name.endswith("/count")]
+            self._print_row(self.columns, "dim")
+        self._print_row([f"{row[name]:.2e}" if name == "lr" else number(row.get(name)) for name in self.columns])
+
+    def ended(self, result: Result) -> None:
+        self.live.stop()
+        if result.status not in _ENDINGS:
+            return
+        self.console.print()
+        if result.metrics and result.status != "paused":
+            self.console.print(metrics_table(result.metrics), "")
+        waiting = result.time["data"] / (sum(result.time.values()) or 1)
+        best = f" The best checkpoint is step {result.best_step:,}." if result.best_step else ""
+        ending = f"{_ENDINGS[result.status]} at step {result.steps:,} after {duration(result.seconds)}"
+        self._print(f"{ending}, {waiting:.0%} of it waiting for data.{best}", "bold")
+        folder = short(result.dir)
+        self._print(
+            f"Continue with: {command('resume', folder)}" if result.status == "paused" else f"Saved in {folder}"
+        )
+
+    def _display(self, step: int, status: str) -> RenderableType:
+        assert self.overview
+        width = max(10, min(self.console.width - 12, 72))
+        chart = ["", f"{'':11}train/loss", *curve(self.losses, width, height=5)] if len(self.losses) > 1 else []
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(ProgressBar(self.overview.steps, step, width=max(8, min(24, width - 50))), plain(status))
+        return Group(*(plain(line, "cyan") for line in chart), "", bar)
+
+    def _print_row(self, cells: list[str], style: str = "") -> None:
+        self._print(
+            "  ".join(cell.rjust(max(len(name), 8)) for name, cell in zip(self.columns, cells, strict=True)), style
+        )
+
+    def _print(self, text: str, style: str = "") -> None:
+        self.console.print(plain(text, style), soft_wrap=True)
+        self.printed_at = time.monotonic()
+
+
+def metrics_table(metrics: dict[str, float]) -> Table:
+    """A row for each split and a column for each metric."""
+    splits = dict.fromkeys(key.partition("/")[0] for key in metrics)
+    names = dict.fromkeys(key.partition("/")[2] for key in metrics)
+    result = table(" ", *names, right=len(names))
+    for split in splits:
+        result.add_row(plain(split, "bold"), *(number(metrics.get(f"{split}/{name}")) for name in names))
+    return result

@@ -1,0 +1,59 @@
+"""Text for people: numbers, durations, commands, and users' own text kept harmless."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def console() -> Console:
+    """Escape codes go to a terminal only, and nothing that is printed is read as markup."""
+    live = sys.stdout.isatty()
+    return Console(markup=False, emoji=False, highlight=False, force_terminal=live, width=None if live else 200)
+
+
+def harmless(text: object) -> str:
+    """With control characters spelt out, so that a file's content cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(harmless(text), style)
+
+
+def table(*headings: str, right: int = 0) -> Table:
+    """A table without lines, whose last `right` columns hold numbers."""
+    result = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
+    for index, heading in enumerate(headings):
+        result.add_column(
+            plain(heading), justify="right" if index >= len(headings) - right else "left", overflow="fold"
+        )
+    return result
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int) or abs(value) >= 10_000:
+        return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.3g}"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 10 else f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def short(path: Path) -> str:
+    """Relative to the working directory, where it lies within."""
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def command(*words: str) -> str:
+    return shlex.join(["trainer", *words])

@@ -1,0 +1,99 @@
+"""A group of processes over torch.distributed: NCCL for tensors on a GPU, gloo for everything else."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.errors import Failed
+from trainer.runner.group import Group
+
+# A peer that dies is noticed at once. This only bounds the wait for a slow one, such as one preparing large data.
+_PATIENCE = timedelta(hours=2)
+
+
+class LostContact(Failed):
+    """Another replica is gone, and its own error is the one worth reading."""
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+
+
+class Distributed(Group):
+    def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int, local_size: int) -> None:
+        self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+
+    @classmethod
+    def on_this_machine(cls, meeting_place: Path, rank: int, size: int) -> "Distributed":
+        """Meet through a file and talk over loopback: a TCP store would listen on every interface."""
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        return cls(dist.FileStore(str(meeting_place), size), rank, size, rank, size)
+
+    @classmethod
+    def from_torchrun(cls) -> "Distributed":
+        store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return cls(_for_this_attempt(store, rank, size), rank, size, local_rank, local_size)
+
+    def broadcast(self, value: Any, source: int | None = None) -> Any:
+        box = [value]
+        _call(dist.broadcast_object_list, box, self.leader if source is None else source)
+        return box[0]
+
+    def exchange(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        _call(dist.all_gather_object, values, value)
+        return values
+
+    def add_up(self, tensor: Tensor) -> None:
+        _call(dist.all_reduce, tensor)
+
+    def copy_from_leader(self, tensor: Tensor) -> None:
+        dense = tensor.contiguous()
+        _call(dist.broadcast, dense, self.leader)
+        tensor.copy_(dense)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def _deal(self, parts: list[Any] | None) -> Any:
+        box = [None]
+        _call(dist.scatter_object_list, box, parts, 0)
+        return box[0]
+
+
+def _call(collective: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        collective(*arguments)
+    except RuntimeError as error:
+        raise LostContact(f"Lost contact with another replica: {str(error).splitlines()[0]}") from None
+
+
+def _for_this_attempt(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """torchrun keeps one store across restarts, where the addresses of dead workers linger. Use a fresh part of it.
+
+    Its restart count differs between machines, so each rank asks rank 0 for the name, under a key that is new.
+    """
+    token = os.urandom(8).hex()
+    if rank > 0:
+        store.set(f"trainer/asking/{rank}", token)
+        name = store.get(f"trainer/answer/{token}").decode()
+        store.set(f"trainer/{name}/heard/{rank}", "")
+        return dist.PrefixStore(f"trainer/{name}", store)
+    for other in range(1, size):
+        while not store.check([f"trainer/{token}/heard/{other}"]):
+            store.set(f"trainer/answer/{store.get(f'trainer/asking/{other}').decode()}", token)
+            time.sleep(0.005)
+    return dist.PrefixStore(f"trainer/{token}", store)

@@ -1,0 +1,43 @@
+"""What `result.json` holds, and what `trainer.fit` returns."""
+
+import math
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from trainer import disk
+
+Status = Literal["running", "paused", "finished", "stopped_early", "pruned", "failed"]
+UNFINISHED = ("running", "paused", "failed")
+
+
+@dataclass
+class Result:
+    dir: Path
+    status: Status = "running"
+    steps: int = 0
+    seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)  # the best checkpoint's
+    best_step: int | None = None
+    time: dict[str, float] = field(default_factory=dict)  # seconds, by what they were spent on
+    error: str | None = None
+    signal: int | None = None  # the one that paused the run
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+
+    def write(self) -> None:
+        values = asdict(self) | {"metrics": finite_or_null(self.metrics)}
+        del values["dir"]
+        disk.write_json(self.dir / "result.json", values)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Result":
+        saved = disk.read_json(folder / "result.json") if (folder / "result.json").exists() else {}
+        result = cls(folder, **{each.name: saved[each.name] for each in fields(cls)[1:] if each.name in saved})
+        result.metrics = {name: math.nan if value is None else value for name, value in result.metrics.items()}
+        return result
+
+
+def finite_or_null(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}

@@ -1,0 +1,61 @@
+"""Nested state as JSON and tensors, which safetensors stores. Nothing is ever pickled."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.errors import Failed
+
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque}
+
+
+def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """JSON for the value. Its tensors go into `tensors`, under names that begin with `name`."""
+    if isinstance(value, Tensor | np.ndarray):
+        name += "'" * sum(name + "'" * marks in tensors for marks in range(4))  # as for the keys 1 and "1"
+        tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+        return {"tensor" if isinstance(value, Tensor) else "array": name}
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        items = [[encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)] for key, item in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": items}
+    if isinstance(value, list | tuple | set | deque):
+        encoded = [encode(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+        return next(({tag: encoded} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), encoded)
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, PurePath):
+        return str(value)
+    raise Failed(f"Cannot save {name}: a checkpoint holds tensors and plain values, not {type(value).__name__}.")
+
+
+def decode(encoded: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(encoded, list):
+        return [decode(item, tensors) for item in encoded]
+    if not isinstance(encoded, dict):
+        return encoded
+    ((tag, content),) = encoded.items()
+    match tag:
+        case "tensor":
+            return tensors[content]
+        case "array":
+            return tensors[content].numpy()
+        case "float":
+            return float(content)
+        case "bytes":
+            return bytes.fromhex(content)
+        case "dict" | "counter":
+            mapping = dict(decode(content, tensors))
+            return Counter(mapping) if tag == "counter" else mapping
+    return _COLLECTIONS[tag](decode(content, tensors))

@@ -1,0 +1,91 @@
+"""What one sample looks like. Models are sized from this, and batches are checked against it."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Field:
+    """One tensor of a sample. The batch dimension is left out, and a size of None varies between samples."""
+
+    dims: tuple[str, ...]
+    shape: tuple[int | None, ...]
+    dtype: str
+    classes: tuple[int | str, ...] | None = None  # the label that each class index stands for
+    classes_complete: bool = True  # False when they were gathered from part of the data only
+    multi_label: bool = False  # one yes or no for each class, in place of a class index
+    vocab_size: int | None = None
+    divisor: float = 1.0  # stored values are divided by this
+
+    @property
+    def is_variable(self) -> bool:
+        return None in self.shape
+
+    @property
+    def numel(self) -> int | None:
+        return None if self.is_variable else math.prod(size or 0 for size in self.shape)
+
+    def __str__(self) -> str:
+        sizes = (f"{dim}={'any' if size is None else size}" for dim, size in zip(self.dims, self.shape, strict=True))
+        meaning = f", {len(self.classes)} {'labels' if self.multi_label else 'classes'}" if self.classes else ""
+        return f"{self.dtype} [{', '.join(('batch', *sizes))}]{meaning}"
+
+
+def name_dims(shape: tuple[int | None, ...], image: bool) -> tuple[str, ...]:
+    """Names for the dimensions of a field that comes with none."""
+    if image and len(shape) == 2:
+        return ("height", "width")
+    if image:
+        return ("channel", "height", "width") if shape[0] in (1, 3, 4) else ("height", "width", "channel")
+    if len(shape) == 1:
+        return ("length",) if shape[0] is None else ("features",)
+    return tuple("length" if size is None else f"dim{axis}" for axis, size in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The fields of a sample. `call` says how the inputs reach the model."""
+
+    inputs: dict[str, Field]
+    target: Field | None  # None when the target is not one tensor, which takes a task of the user's own
+    call: Literal["single", "positional", "keyword"] = "single"
+
+    @property
+    def input(self) -> Field:
+        """The first input, which for most data is the only one."""
+        return next(iter(self.inputs.values()))
+
+    def model_sizes(self) -> dict[str, Any]:
+        """Constructor arguments that the data settles; None where this data has no such size."""
+        first, target = self.input, self.target
+        classes = len(target.classes) if target and target.classes else None
+        sizes = dict(zip(first.dims, first.shape, strict=True))
+        return {
+            "schema": self,
+            "input_shape": first.shape,
+            "in_features": first.shape[-1] if first.is_variable else first.numel,
+            "in_channels": sizes.get(
+                "channel", first.shape[0] if len(first.shape) > 1 and "height" not in sizes else 1
+            ),
+            "vocab_size": next((field.vocab_size for field in self.inputs.values() if field.vocab_size), None),
+            "num_classes": classes,
+            "out_features": classes or (target and (math.prod(filter(None, target.shape)))),
+        }
+
+    def describe_inputs(self) -> str:
+        if self.call == "single":
+            return str(self.input)
+        return "; ".join(f"{name}: {field}" for name, field in self.inputs.items())
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Schema":
+        def field(values: dict[str, Any]) -> Field:
+            restored: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
+            return Field(**restored)
+
+        inputs = {name: field(values) for name, values in saved["inputs"].items()}
+        return cls(inputs, saved["target"] and field(saved["target"]), saved["call"])

@@ -1,0 +1,92 @@
+"""Any loss as a sum and a count, so that micro-batches and replicas add up to exactly the loss of the whole batch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config.build import build_function
+from trainer.config.component import Component
+from trainer.errors import Refused, suggest
+
+Count = int | float | Tensor
+
+_ALIASES = {"mae": "L1Loss", "kl": "KLDivLoss"}
+_TORCH_LOSSES = [name for name in dir(nn) if name.endswith("Loss")]
+
+
+class Loss:
+    def __init__(self, function: Callable[..., Tensor], name: str) -> None:
+        self.function = function
+        self.name = name
+        # Only torch's own classes: a subclass may take its reduction to mean anything.
+        self.is_torch = type(function).__name__ in _TORCH_LOSSES and type(function).__module__.startswith("torch.")
+        if self.is_torch:
+            function.reduction = "sum"  # type: ignore[attr-defined]
+
+    @classmethod
+    def named(cls, chosen: str | Component) -> "Loss":
+        """From a `_target_`, a dotted name, or the name of a `torch.nn` loss in any spelling (`L1Loss`, `l1`)."""
+        if isinstance(chosen, str):
+            chosen = Component(chosen if "." in chosen else f"torch.nn.{_torch_name(chosen)}", key="task.loss")
+        if chosen.target.startswith("torch.nn."):
+            chosen = _as_torch_class(chosen)
+        function = build_function(chosen)
+        if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
+            raise Refused(
+                f"task.loss: {chosen.name} has parameters, which would not be trained. Move them to the model."
+            )
+        return cls(function, chosen.name)
+
+    def is_a(self, *kinds: type) -> bool:
+        return isinstance(self.function, kinds)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        if isinstance(self.function, nn.Module):
+            self.function.to(device, dtype)
+
+    def __call__(self, output: Any, target: Any, samples: int) -> tuple[Tensor, Count]:
+        """`samples` is what a mean is taken to be over."""
+        value = self.function(output, target)
+        if not isinstance(value, Tensor):
+            raise Refused(f"task.loss: {self.name} must return a tensor, but returned {type(value).__name__}.")
+        if self.is_torch:
+            return value, self._count(output, target)
+        return (value * samples, samples) if value.ndim == 0 else (value.sum(), value.numel())
+
+    def _count(self, output: Tensor, target: Tensor) -> Count:
+        """What torch's own mean divides by."""
+        function = self.function
+        if isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):
+            if target.is_floating_point():
+                return target.numel() // target.shape[1]
+            counted = target != function.ignore_index
+            return counted.sum() if function.weight is None else (function.weight[target * counted] * counted).sum()
+        by_sample = nn.MultiMarginLoss | nn.MultiLabelMarginLoss | nn.MultiLabelSoftMarginLoss | nn.KLDivLoss
+        return len(output) if isinstance(function, by_sample) else target.numel()
+
+
+def _as_torch_class(chosen: Component) -> Component:
+    """A functional loss as its class, which knows its weights and ignored label, and lists of weights as tensors."""
+    name = chosen.name.replace("binary_cross_entropy", "bce")
+    if ".functional." in chosen.target and _simplified(name) in map(_simplified, _TORCH_LOSSES):
+        chosen = replace(chosen, target=f"torch.nn.{_torch_name(name)}", partial=False)
+    weights = {name: chosen.args[name] for name in ("weight", "pos_weight") if chosen.args.get(name) is not None}
+    try:
+        tensors = {name: torch.tensor(value, dtype=torch.float32) for name, value in weights.items()}
+    except (TypeError, ValueError):
+        raise Refused(f"{chosen.where(next(iter(weights)))}: expected a list of numbers.") from None
+    return replace(chosen, args=chosen.args | tensors)
+
+
+def _simplified(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "").removesuffix("loss")
+
+
+def _torch_name(name: str) -> str:
+    known = _ALIASES | {_simplified(each): each for each in _TORCH_LOSSES}
+    if _simplified(name) not in known:
+        raise Refused(f"task.loss: torch.nn has no loss {name!r}. {suggest(f'{_simplified(name)}loss', _TORCH_LOSSES)}")
+    return known[_simplified(name)]

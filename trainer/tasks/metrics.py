@@ -1,0 +1,143 @@
+"""Metrics over a whole split. Each keeps a few rows for every batch; rows from all replicas are joined, then read."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.config.build import build_function
+from trainer.config.component import Component
+from trainer.errors import Refused
+
+
+@dataclass(frozen=True)
+class Metric:
+    measure: Callable[[Tensor, Tensor], Any]  # (output, target) -> a tensor, or a tuple of them, to join along dim 0
+    compute: Callable[[Any], float]
+    higher_is_better: bool | None = None
+
+
+def higher_is_better(name: str) -> bool | None:
+    """The direction of a metric, where its name tells."""
+    words = set(name.lower().replace("/", "_").split("_"))
+    if words & {"loss", "rmse", "mae", "mse", "perplexity", "error", "cer"}:
+        return False
+    return True if words & {"accuracy", "auroc", "f1", "r2", "precision", "recall"} else None
+
+
+def _sum_and_count(values: Tensor) -> Tensor:
+    total = values.sum(dtype=torch.float32 if values.is_mps else torch.float64)
+    return torch.stack([total, total.new_tensor(values.numel())])[None]
+
+
+def _mean(rows: Tensor) -> float:
+    total, count = rows.sum(0).tolist()
+    return total / count if count else math.nan
+
+
+def mean_of(values: Callable[[Tensor, Tensor], Tensor], then: Callable[[float], float] = float) -> Metric:
+    return Metric(lambda output, target: _sum_and_count(values(output, target)), lambda rows: then(_mean(rows)))
+
+
+def _f1(hits: Tensor, predicted: Tensor, actual: Tensor) -> float:
+    """The mean over the classes that occur or are predicted."""
+    present = predicted + actual > 0
+    return (2 * hits.double() / (predicted + actual))[present].mean().item() if present.any() else 0.0
+
+
+def _f1_of_classes(rows: tuple[Tensor, Tensor, Tensor]) -> float:
+    predicted, actual, classes = rows
+    counts = [each.bincount(minlength=int(classes[0])) for each in (actual[predicted == actual], predicted, actual)]
+    return _f1(*(each[1:] if classes[0] == 2 else each for each in counts))  # of two classes, the second is positive
+
+
+def _area_under_roc(scores: Tensor, positive: Tensor) -> float:
+    """From the ranks of the positives, with ties sharing their rank."""
+    positives, negatives = int(positive.sum()), int((~positive).sum())
+    if not positives or not negatives or scores.isnan().any():
+        return math.nan
+    _, inverse, counts = scores.unique(return_inverse=True, return_counts=True)
+    ranks = (counts.cumsum(0) - (counts.double() - 1) / 2)[inverse]
+    return (ranks[positive].sum().item() - positives * (positives + 1) / 2) / (positives * negatives)
+
+
+def _mean_area(scores: Tensor, positive: Tensor) -> float:
+    areas = [_area_under_roc(*column) for column in zip(scores.T, positive.T, strict=True)]
+    return torch.tensor(areas, dtype=torch.float64).nanmean().item()
+
+
+def _auroc_of_classes(rows: tuple[Tensor, Tensor]) -> float:
+    logits, labels = rows[0].double(), rows[1]
+    if logits.shape[1] == 2:
+        return _area_under_roc(logits[:, 1] - logits[:, 0], labels == 1)
+    return _mean_area(logits.log_softmax(1), labels[:, None] == torch.arange(logits.shape[1]))
+
+
+def _moments(output: Tensor, target: Tensor) -> Tensor:
+    """For each column: the count, the target's mean and squared spread, and the squared error."""
+    output, target = (each.cpu().double().reshape(len(target), -1) for each in (output, target))
+    mean = target.mean(0)
+    spread, error = (target - mean).square().sum(0), (target - output).square().sum(0)
+    return torch.stack([torch.full_like(mean, len(target)), mean, spread, error])[None]
+
+
+def _r2(rows: Tensor) -> float:
+    count, mean, spread, error = rows.unbind(1)
+    overall = (count * mean).sum(0) / count.sum(0)
+    variation, error = (spread + count * (mean - overall).square()).sum(0), error.sum(0)
+    return torch.where(variation > 0, 1 - error / variation, (error == 0).double()).mean().item()
+
+
+def _kept(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    return output, target
+
+
+# Logits [N, classes] against labels [N].
+FOR_CLASSES = {
+    "accuracy": mean_of(lambda logits, labels: logits.argmax(1) == labels),
+    "f1": Metric(lambda logits, labels: (logits.argmax(1), labels, torch.tensor(logits.shape[1:])), _f1_of_classes),
+    "auroc": Metric(_kept, _auroc_of_classes),
+    "perplexity": mean_of(
+        lambda logits, labels: torch.nn.functional.cross_entropy(logits, labels, reduction="none"),
+        then=lambda loss: math.exp(min(loss, 700)),
+    ),
+}
+# Logits [N, labels] against zeros and ones of the same shape.
+FOR_LABELS = {
+    "accuracy": mean_of(lambda logits, labels: (logits > 0) == (labels > 0.5)),
+    "f1": Metric(
+        lambda logits, labels: (logits > 0, labels > 0.5),
+        lambda rows: _f1((rows[0] & rows[1]).sum(0), rows[0].sum(0), rows[1].sum(0)),
+    ),
+    "auroc": Metric(_kept, lambda rows: _mean_area(rows[0], rows[1] > 0.5)),
+}
+FOR_VALUES = {
+    "mse": mean_of(lambda output, target: (output - target).square()),
+    "rmse": mean_of(lambda output, target: (output - target).square(), then=math.sqrt),
+    "mae": mean_of(lambda output, target: (output - target).abs()),
+    "r2": Metric(_moments, _r2),
+}
+
+
+def own_metric(component: Component) -> Metric:
+    """A user's function or torchmetrics-style object. It sees the whole split at once, so it need not be a mean."""
+    function = build_function(component)
+
+    def compute(rows: tuple[Tensor, Tensor]) -> float:
+        if hasattr(function, "update") and hasattr(function, "compute"):
+            function.reset()
+            function.update(*rows)
+            value = function.compute()
+        else:
+            value = function(*rows)
+        try:
+            return torch.as_tensor(value, dtype=torch.float64).mean().item()
+        except (TypeError, ValueError, RuntimeError):
+            raise Refused(
+                f"{component.key}: {component.name} must return numbers, not {type(value).__name__}."
+            ) from None
+
+    return Metric(_kept, compute, getattr(function, "higher_is_better", None))

@@ -1,0 +1,148 @@
+"""Build the data, the model and the task from a config, and make sure that they fit together."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config.build import build, checked_arguments, expect, parameters, with_defaults
+from trainer.config.imports import expose_user_code, locate
+from trainer.config.settings import DEFAULT_OPTIONS, Config
+from trainer.data.batch import Batch
+from trainer.data.source import Data, Epoch, Request, Source, Step
+from trainer.data.streamed import unaware_of_ranks
+from trainer.errors import Refused
+from trainer.optim.groups import freeze
+from trainer.runner.group import Group
+from trainer.runner.runner import Runner
+from trainer.schema import Schema
+from trainer.seeding import seed_everything
+from trainer.tasks.auto import build_task, wanted_target
+from trainer.tasks.task import Task
+from trainer.training.trial import Layer, disposable_copy, try_batch
+
+_TRIAL_SAMPLES = 5  # more than one and unlike most layer sizes, so that a confusion of dimensions shows
+
+
+@dataclass
+class Assembly:
+    config: Config
+    runner: Runner
+    data: Data
+    model: nn.Module
+    task: Task
+    layers: list[Layer] = field(default_factory=list)
+
+    def steps(self, split: str, **position: Any) -> Generator[Step, None, None]:
+        """One pass over a split. `position` gives the fields of `Epoch` that differ from a plain evaluation's."""
+        data, runner = self.config.data, self.runner
+        epoch = Epoch(self.data.schema, runner.group, data.batch_size, self.config.seed, workers=data.workers)
+        return self.data.splits[split].steps(replace(epoch, dtype=runner.dtype, device=runner.device, **position))
+
+
+def with_every_default(config: Config) -> Config:
+    """The config with its targets imported, their arguments checked, and our classes' defaults written out."""
+    expose_user_code(config)
+    slots = {name: getattr(config, name) for name in DEFAULT_OPTIONS}
+    for slot in slots.values():
+        checked_arguments(slot.component)
+    filled: dict[str, Any] = {
+        name: replace(slot, component=with_defaults(slot.component)) for name, slot in slots.items()
+    }
+    return replace(config, **filled)
+
+
+def assemble(config: Config, runner: Runner, notice: Callable[[str], None]) -> Assembly:
+    """Every replica does this alone and comes to the same result."""
+    with unaware_of_ranks():
+        data = load_data(config, notice)
+        try:
+            assembly = _assemble_and_try(config, runner, data)
+        except Refused as refusal:
+            if not data.other_reading:
+                raise
+            try:
+                assembly = _assemble_and_try(config, runner, replace(data, schema=data.other_reading))
+            except Refused:
+                raise refusal from None
+    if any(each.is_variable for each in data.schema.inputs.values()) and not assembly.task.takes_mask:
+        notice("Inputs of different lengths are padded with zeros. To see where, give forward a `mask` argument.")
+    return assembly
+
+
+def load_data(config: Config, notice: Callable[[str], None]) -> Data:
+    source: Source = expect(
+        config.data.component,
+        build(config.data.component),
+        Source,
+        "a data source; a Dataset goes under data.train, with data=custom",
+    )
+    model = config.model.component
+    sized = {"num_classes", "out_features", "schema"} & parameters(locate(model)).keys() - model.args.keys()
+    return source.load(Request(config.data, config.seed, wanted_target(config.task.component), bool(sized), notice))
+
+
+def build_model(config: Config, schema: Schema, runner: Runner) -> nn.Module:
+    seed_everything(config.seed)
+    component = config.model.component
+    model: nn.Module = expect(component, build(component, offered=schema.model_sizes()), nn.Module, "an nn.Module")
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # the same gradient, in the form that every optimizer and reduction takes
+    return model.to(runner.device).double() if runner.dtype == torch.float64 else model.to(runner.device)
+
+
+def bind_task(config: Config, schema: Schema, model: nn.Module, runner: Runner) -> Task:
+    task = build_task(config.task.component, schema)
+    task.bind(schema, config.task, model)
+    if task.criterion:
+        task.criterion.to(runner.device, runner.dtype)
+    return task
+
+
+def _assemble_and_try(config: Config, runner: Runner, data: Data) -> Assembly:
+    model = build_model(config, data.schema, runner)
+    assembly = Assembly(config, runner, data, model, bind_task(config, data.schema, model, runner))
+    batches = {split: _first_batch(assembly, split) for split in data.splits}
+
+    def attempt(candidate: nn.Module, splits: list[str]) -> list[Layer]:
+        task = bind_task(config, data.schema, candidate, runner)
+        layers = try_batch(candidate, task, batches["train"], runner)
+        for split in splits:
+            try_batch(candidate, task, batches[split], runner, training=False)
+        return layers
+
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        seed_everything(config.seed)
+        try_batch(model, assembly.task, batches["train"], runner, training=False)
+    freeze(model, config.optim)
+    candidate = disposable_copy(model, lambda: build_model(config, data.schema, runner))
+    assembly.layers = attempt(candidate, list(batches))
+    if any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        try:
+            attempt(_channels_last(candidate), ["train"])
+            _channels_last(model)
+        except Exception:  # a .view() in the model cannot take that layout, which is only the faster one
+            pass
+    return assembly
+
+
+def _first_batch(assembly: Assembly, split: str) -> Batch:
+    size = min(_TRIAL_SAMPLES, assembly.config.data.batch_size)
+    micro = assembly.config.train.micro_batch_size
+    size = min(size, micro) if isinstance(micro, int) else size
+    with closing(assembly.steps(split, batch_size=size, replicas=Group(), workers=0)) as steps:
+        step = next(steps, None)
+    if step is None:
+        raise Refused(f"data.{split} has no samples the second time it is read. Its __iter__ must start afresh.")
+    return assembly.runner.place(step.batch)
+
+
+def _channels_last(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model

@@ -1,0 +1,61 @@
+"""What is being trained on what, in words, and the versions and hardware that a result records."""
+
+import platform
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer import __version__
+from trainer.runner.choices import cores
+from trainer.runner.runner import Runner
+from trainer.training.events import Overview
+from trainer.training.session import Session
+
+
+def of(session: Session, folder: Path) -> Overview:
+    length, step = session.length, session.progress.step
+    return Overview(folder, session.config, facts(session), step, length.steps, length.epochs, session.validates)
+
+
+def facts(session: Session) -> dict[str, str]:
+    assembly, config = session.assembly, session.config
+    schema, task, choices = assembly.data.schema, assembly.task, assembly.runner.choices
+    splits = assembly.data.splits
+    sizes = {name: splits[name].size for name in ("train", "val", "test") if name in splits}
+    counts = [
+        sum(p.numel() for p in assembly.model.parameters() if p.requires_grad == trains) for trains in (True, False)
+    ]
+    length = _plural(config.train.epochs, "epoch") if config.train.epochs else _plural(config.train.steps or 0, "step")
+    return {
+        "data": ", ".join(f"{'a stream of' if size is None else f'{size:,}'} {name}" for name, size in sizes.items()),
+        "input": schema.describe_inputs(),
+        "target": str(schema.target or "not one tensor"),
+        "model": f"{config.model.component.name}, {counts[0]:,} parameters"
+        + f" and {counts[1]:,} frozen" * (counts[1] > 0),
+        "task": task.describe() + (f", {task.criterion.name}" if task.criterion else ""),
+        "recipe": f"{config.optim.component.name}, {config.schedule.component.name} schedule, "
+        f"{length} in batches of {config.data.batch_size}",
+        "runner": f"{choices.device}, {choices.precision}, {_plural(choices.replicas, 'replica')}, "
+        f"{_plural(choices.threads, 'thread')}{', compiled' * choices.compile}",
+    }
+
+
+def versions() -> dict[str, str]:
+    return {
+        "trainer": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+    }
+
+
+def hardware(runner: Runner) -> dict[str, Any]:
+    name = torch.cuda.get_device_name(runner.device) if runner.device.type == "cuda" else platform.machine()
+    chosen = {key: value for key, value in vars(runner.choices).items() if key != "indices"}
+    return {"system": platform.system(), "name": name, "cores": cores(), **chosen}
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,145 @@
+"""One replica's part in a run, from opening the folder to the final test."""
+
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainer.config.imports import user_module_digests
+from trainer.config.saved import read_saved
+from trainer.config.settings import Config
+from trainer.errors import TrainerError, explain
+from trainer.runner.choices import Choices
+from trainer.runner.group import Group
+from trainer.runner.runner import Runner
+from trainer.runs.checkpoints import Checkpoints, Parts
+from trainer.runs.folder import Record, RunFolder, locked, new_folder, refuse_if_taken
+from trainer.runs.metrics_log import MetricsLog
+from trainer.runs.result import Result
+from trainer.signals import stop_requests
+from trainer.training import overview, resume
+from trainer.training.assembly import assemble, with_every_default
+from trainer.training.evaluate import evaluate
+from trainer.training.events import Observer
+from trainer.training.loop import Loop
+from trainer.training.session import Session
+from trainer.training.trained import load_scored_weights
+
+
+@dataclass
+class _Earlier:
+    """What the folder of a run that is being continued holds."""
+
+    record: Record
+    changes: dict[str, tuple[Any, Any]]
+    parts: Parts | None
+
+
+def train(config: Config, choices: Choices, group: Group, observer: Observer) -> Result:
+    began = time.monotonic()
+    runner = Runner(choices, group)
+    observer = observer if group.is_leader else Observer()
+    with runner.tuned(), ExitStack() as held:
+        earlier = None
+        with group.together():
+            config = with_every_default(config)
+            if group.is_leader:
+                earlier = _open_earlier(config, held, observer)
+            session = Session(assemble(config, runner, observer.notice))
+        earlier = group.broadcast(earlier)
+        with group.together():
+            record = _describe(session)
+            if earlier:
+                _continue(session, record, earlier, observer)
+            folder = _claim_folder(session, record, held, is_new=not earlier) if group.is_leader else None
+        del earlier
+        session.stepper.replica = runner.replicate(session.assembly.model)
+        return _run(session, group.broadcast(folder), observer, began)
+
+
+def mark_failed(folder: Path, error: BaseException) -> None:
+    with suppress(TrainerError):  # the disk may be the very cause
+        replace(Result.read(folder), status="failed", error=explain(error)).write()
+
+
+def _open_earlier(config: Config, held: ExitStack, observer: Observer) -> _Earlier | None:
+    if config.run.dir is None:
+        return None
+    folder = RunFolder(config.run.dir)
+    if not (config.run.resume and folder.holds_run()):
+        refuse_if_taken(folder.path)
+        return None
+    held.enter_context(locked(folder.path))
+    changes = resume.allowed_changes(read_saved(folder.config_file), config)
+    return _Earlier(folder.record(), changes, Checkpoints(folder.path).load_newest(observer.notice))
+
+
+def _describe(session: Session) -> Record:
+    data, modules = session.assembly.data, user_module_digests(session.config.run.code)
+    return Record(data.schema.to_json(), data.fingerprints, modules, asdict(session.assembly.runner.choices))
+
+
+def _continue(session: Session, record: Record, earlier: _Earlier, observer: Observer) -> None:
+    resume.check_same_inputs(earlier.record, record, observer.notice)
+    session.restore(earlier.parts or {})
+    resume.check_length(session, earlier.changes, observer.notice)
+    record.signatures, record.overrides = earlier.record.signatures, list(earlier.record.overrides)
+    for key, (before, after) in earlier.changes.items():
+        record.overrides.append({"step": session.progress.step, "key": key, "from": before, "to": after})
+        observer.notice(f"{key} changes from {before} to {after}.")
+
+
+def _claim_folder(session: Session, record: Record, held: ExitStack, is_new: bool) -> Path:
+    """Only now, when nothing is left to refuse, is anything written."""
+    path = session.config.run.dir or new_folder(session.config.run.name)
+    if is_new:
+        held.enter_context(locked(path))
+        refuse_if_taken(path)
+    RunFolder(path).write(session.config, record)
+    MetricsLog(path).rewind(session.progress.log_length)
+    return path
+
+
+def _run(session: Session, folder: Path, observer: Observer, began: float) -> Result:
+    progress, runner = session.progress, session.assembly.runner
+    result = Result(folder, versions=overview.versions(), hardware=overview.hardware(runner))
+    earlier_seconds = sum(progress.time.values())
+
+    def write() -> None:
+        result.steps, result.best_step, result.time = progress.step, progress.best_step, dict(progress.time)
+        result.seconds = earlier_seconds + time.monotonic() - began
+        result.metrics = progress.best_metrics | result.metrics if result.status != "running" else {}
+        if runner.group.is_leader:
+            result.write()
+
+    with stop_requests() as stop:
+        try:
+            write()
+            observer.started(overview.of(session, folder))
+            result.status = Loop(session, folder, observer, stop, began).run()
+            if result.status in ("finished", "stopped_early"):
+                result.metrics = _test_best(session, folder)
+        except Exception as error:
+            result.status, result.error = "failed", explain(error)
+            with suppress(TrainerError):
+                write()
+            observer.ended(result)
+            raise
+        result.signal = stop.signal if result.status == "paused" else None
+        write()
+        observer.ended(result)
+    return result
+
+
+def _test_best(session: Session, folder: Path) -> dict[str, float]:
+    assembly, group = session.assembly, session.assembly.runner.group
+    if "test" not in assembly.data.splits:
+        return {}
+    with group.together():
+        if group.is_leader:
+            load_scored_weights(
+                assembly.model, Checkpoints(folder), session.progress.best_step or session.progress.step
+            )
+    assembly.runner.replicate(assembly.model)
+    return evaluate(assembly, "test", session.stepper.micro_batch_size)
