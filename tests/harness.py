@@ -18,7 +18,16 @@ import torch
 # installed script itself.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["trainer.cli.main", "trainer.cli.train", "trainer.training.fit", "hydra.core.override_parser.overrides_parser", "psutil", "pytest", "optuna", "numpy.random"]
+    [
+        "trainer.cli.main",
+        "trainer.cli.train",
+        "trainer.training.fit",
+        "hydra.core.override_parser.overrides_parser",
+        "psutil",
+        "pytest",
+        "optuna",
+        "numpy.random",
+    ]
 )
 SCRIPTS = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent

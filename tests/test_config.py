@@ -133,7 +133,7 @@ def test_a_model_or_loss_that_does_not_fit_is_refused(cli, options, expected):
 def test_other_sound_endings_train(cli, options):
     x, y = np.load("blobs.npz").values()
     np.savez("blobs.npz", x=x, y=y == 0)
-    run = cli.fit("run", "config=blobs.yaml model._target_=nets.Ending train.steps=60", options)
+    run = cli.fit("run", "config=blobs.yaml model._target_=nets.Ending train.steps=60 data.val_path=blobs.npz", options)
     assert run.metrics["val/auroc"] > 0.85 and run.metrics["val/accuracy"] > 0.75
 
 
@@ -218,7 +218,9 @@ def test_a_formatted_override_reads_back(value):
 
 
 @given(
-    st.sampled_from(["seed", "train.ema", "data.path", "runner.device", "optim.groups", "task.loss", "model", "run.code.0"]),
+    st.sampled_from(
+        ["seed", "train.ema", "data.path", "runner.device", "optim.groups", "task.loss", "model", "run.code.0"]
+    ),
     st.text("a1-.,[]{}():'$", max_size=8),
 )
 def test_any_override_gives_a_config_or_a_refusal(key, text):

@@ -130,7 +130,16 @@ def test_every_array_format_gives_the_same_run(cli):
     for shard in range(10, 0, -1):
         np.savez(f"shards/part-{shard}.npz", x=x[9 * shard - 9 : 9 * shard], y=y[9 * shard - 9 : 9 * shard])
     first = cli.fit("first", "config=blobs.yaml data.path=plain.npz")
-    others = ["keras.npz", "words.npz", "from_one.npz", "plain.safetensors", "npy", "[npy/x.npy,npy/y.npy]", "idx", "shards/*.npz"]
+    others = [
+        "keras.npz",
+        "words.npz",
+        "from_one.npz",
+        "plain.safetensors",
+        "npy",
+        "[npy/x.npy,npy/y.npy]",
+        "idx",
+        "shards/*.npz",
+    ]
     for index, path in enumerate([*others, "named.npz data.input=pixels data.target=digit"]):
         assert_equal_runs(first, cli.fit(f"run{index}", f"config=blobs.yaml data.path={path}"))
     assert set(trainer.load("run1").predict(x)) <= {"a", "b", "c"}

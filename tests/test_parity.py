@@ -51,7 +51,21 @@ def decay_groups(model):
 
 
 @pytest.mark.parametrize(
-    "name", ["ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
+    "name",
+    [
+        "ASGD",
+        "Adadelta",
+        "Adafactor",
+        "Adagrad",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+        "SGD",
+    ],
 )
 def test_each_optimizer_matches_a_hand_written_loop_across_a_resume(cli, name):
     x, y = numbered_blobs()

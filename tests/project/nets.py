@@ -24,7 +24,7 @@ class Mlp(nn.Module):
         self.head = nn.Linear(hidden, out_features)
 
     def forward(self, x):
-        if self.training:
+        if self.training and self.pause:
             time.sleep(self.pause)
         return self.head(self.body(x.flatten(1)))
 
@@ -85,6 +85,12 @@ class Troubled(Mlp):
                 time.sleep(600)
             os.kill(os.getpid(), getattr(signal, kind))
         return scores
+
+
+class Compiled(Mlp):
+    def forward(self, x):
+        assert not self.training or len(x) < 16 or torch.compiler.is_compiling() == ("COMPILED" in os.environ)
+        return super().forward(x)
 
 
 class Greedy(Mlp):

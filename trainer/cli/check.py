@@ -19,7 +19,7 @@ def run_check(arguments: Arguments) -> int:
     terminal = Terminal()
     for text in notices:
         terminal.notice(text)
-    runner = Runner(choose(config), Group())
+    runner = Runner(choose(config.runner), Group())
     with runner.tuned():
         session = Session(assemble(with_every_default(config), runner, terminal.notice))
 

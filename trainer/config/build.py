@@ -35,6 +35,8 @@ def build(component: Component, *positional: Any, offered: Mapping[str, Any] | N
     except TrainerError:
         raise
     except Exception as error:
+        if isinstance(error, TypeError):
+            _refuse_unlike_defaults(component, wanted)
         if user_frames(error):
             raise
         given = ", ".join(f"{component.where(name)} = {value!r}" for name, value in component.args.items())
@@ -127,16 +129,25 @@ def _takes_any_keyword(target: Any) -> bool:
 
 
 def _annotation(target: Any, parameter: Parameter) -> Any:
-    """The declared type or, failing that, the type of a default that is a number or a flag."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
         try:
             annotation = eval(annotation, vars(sys.modules[target.__module__]))  # as typing.get_type_hints does
         except Exception:
             return Any
-    if annotation is Parameter.empty:
-        return {bool: bool | int, int: int | float | list, float: float | int | list}.get(type(parameter.default), Any)
+    if annotation is Parameter.empty:  # any word would count as true, so a flag is known by its default
+        return bool | int if isinstance(parameter.default, bool) else Any
     return annotation
+
+
+def _refuse_unlike_defaults(component: Component, wanted: dict[str, Parameter]) -> None:
+    """Without annotations, a value is only suspect once the constructor has failed on it."""
+    for name, value in component.args.items():
+        if name in wanted and type(kind := wanted[name].default) in (int, float):
+            try:
+                coerce(value, type(kind) | None)
+            except Mismatch:
+                raise Refused(f"{component.where(name)}: {complaint(value, type(kind))}") from None
 
 
 def _build_nested(value: Any, parameter: Parameter | None) -> Any:

@@ -82,7 +82,7 @@ class StreamedSplit(Split):
             last = False
             while not last:
                 read = next(reads, None) if replicas.rank == 0 else None
-                size, cursor = replicas.broadcast(read and (read.batch.size, read.mark), source=0) or (0, {})
+                size, cursor = replicas.broadcast((read.batch.size, read.mark) if read else (0, None), source=0)
                 if not size:
                     return
                 sizes, last = [stop - start for start, stop in shares(size, replicas.size)], cursor["done"]

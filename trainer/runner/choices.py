@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.config.component import located
-from trainer.config.settings import Config
+from trainer.config.settings import RunnerConfig
 from trainer.errors import Refused
 
 _MOST_AUTO_THREADS = 16  # past this, the models that people train on a CPU wait on each other more than they gain
@@ -30,17 +29,16 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose(config: Config, earlier: Choices | None = None, launched: tuple[int, int] | None = None) -> Choices:
+def choose(asked: RunnerConfig, earlier: Choices | None = None, launched: tuple[int, int] | None = None) -> Choices:
     """What the config asks for, else the run's `earlier` choices where this machine allows, else the best at hand.
 
     `launched` is the number of replicas in all and on this machine, when a launcher such as torchrun has fixed them.
     """
-    asked, where = config.runner, located("runner.replicas", config.origins)
-    device, indices = _devices(config, earlier)
+    device, indices = _devices(asked.device, earlier)
     earlier = earlier if earlier and earlier.device == device else None
     most = {"cuda": len(indices), "mps": 1}.get(device)
     if launched and asked.replicas not in ("auto", launched[0]):
-        raise Refused(f"{where} is {asked.replicas}, but torchrun started {launched[0]}.")
+        raise Refused(f"runner.replicas is {asked.replicas}, but torchrun started {launched[0]}.")
     if launched:
         replicas, local = launched
     elif asked.replicas != "auto":
@@ -48,7 +46,7 @@ def choose(config: Config, earlier: Choices | None = None, launched: tuple[int, 
     else:
         replicas = local = earlier.replicas if earlier and most and earlier.replicas <= most else most or 1
     if most and local > most:
-        raise Refused(f"{where}: {local} replicas need a {device} device each, and there are {most}.")
+        raise Refused(f"runner.replicas: {local} replicas need a {device} device each, and there are {most}.")
 
     threads = asked.threads
     if threads == "auto":
@@ -65,8 +63,7 @@ def choose(config: Config, earlier: Choices | None = None, launched: tuple[int, 
     return Choices(device, replicas, threads, precision, compiled, indices[:local])
 
 
-def _devices(config: Config, earlier: Choices | None) -> tuple[str, tuple[int, ...]]:
-    asked, where = config.runner.device, located("runner.device", config.origins)
+def _devices(asked: str | tuple[int, ...], earlier: Choices | None) -> tuple[str, tuple[int, ...]]:
     # device_count asks the driver's management library and does not start CUDA, so this process can still fork.
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if asked == "auto":
@@ -76,8 +73,8 @@ def _devices(config: Config, earlier: Choices | None) -> tuple[str, tuple[int, .
     device, indices = (asked, tuple(range(counts["cuda"]))) if isinstance(asked, str) else ("cuda", asked)
     if device not in counts or len(set(indices)) < len(indices) or asked == ():
         raise Refused(
-            f"{where}: expected auto, cpu, cuda, mps, cuda:N or a list of different GPU indices, got {asked!r}."
+            f"runner.device: expected auto, cpu, cuda, mps, cuda:N or a list of different GPU indices, got {asked!r}."
         )
     if not counts[device] or (device == "cuda" and max(indices) >= counts["cuda"]):
-        raise Refused(f"{where} is {asked!r}, but this machine shows {counts[device]} {device} devices.")
+        raise Refused(f"runner.device is {asked!r}, but this machine shows {counts[device]} {device} devices.")
     return device, indices if device == "cuda" else ()

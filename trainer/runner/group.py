@@ -14,6 +14,7 @@ class Group:
     rank = 0
     size = 1
     local_rank = 0
+    local_size = 1
     leader = 0  # the rank that holds the run's folder and speaks to the user
 
     @property

@@ -44,10 +44,10 @@ class Reducer:
         if not self.message.is_cpu:  # the host reads the notes, and must not wait for the device to do so
             self.notes = torch.zeros(notes)
 
-    def __call__(self, loss: Tensor, count: Tensor | float, attention: bool) -> Totals:
-        """Sum the gradients in place. Buffers, such as batch norm's running statistics, become rank 0's."""
+    def __call__(self, loss: Tensor, count: Tensor | float, attention: bool, sizes: list[int]) -> Totals:
+        """Sum the gradients in place. Buffers, such as running statistics, become those of the largest share."""
         if self.group.size > 1:
-            self._pack(loss, count, attention)
+            self._pack(loss, count, attention, gives_buffers=self.group.rank == sizes.index(max(sizes)))
             self.group.add_up(self.message)
             if not self.message.is_cpu:
                 self.group.add_up(self.notes)
@@ -55,11 +55,11 @@ class Reducer:
             loss, count = self.sums.clone()
         return Totals(loss, count.item() if isinstance(count, Tensor) and count.is_cpu else count, attention)
 
-    def _pack(self, loss: Tensor, count: Tensor | float, attention: bool) -> None:
+    def _pack(self, loss: Tensor, count: Tensor | float, attention: bool, gives_buffers: bool) -> None:
         for parameter, slot in zip(self.parameters, self.gradients, strict=True):
             slot.zero_() if parameter.grad is None else slot.copy_(parameter.grad)
         for place, slot in zip(self.buffers, self.buffer_slots, strict=True):
-            slot.copy_(_encoded(getattr(*place))) if self.group.rank == 0 else slot.zero_()
+            slot.copy_(_encoded(getattr(*place))) if gives_buffers else slot.zero_()
         self.sums[0], self.sums[1] = loss, count
         self.notes.numpy()[:] = [*(each.grad is not None for each in self.parameters), attention]
 

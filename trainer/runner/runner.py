@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.config.settings import RunnerConfig
 from trainer.data.batch import Batch
-from trainer.runner.choices import Choices
+from trainer.runner.choices import Choices, choose
+from trainer.runner.distributed import Distributed, under_torchrun
 from trainer.runner.group import Group
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,6 +33,12 @@ class Runner:
         self.choices = choices
         self.dtype = torch.float64 if choices.precision == "fp64" else torch.float32
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=choices.precision == "fp16")
+
+    @classmethod
+    def from_environment(cls, config: RunnerConfig | None = None) -> "Runner":
+        """For a script of the user's own: one rank of torchrun's group, or else a single replica."""
+        group = Distributed.from_torchrun() if under_torchrun() else Group()
+        return cls(choose(config or RunnerConfig(), launched=(group.size, group.local_size)), group)
 
     @contextmanager
     def tuned(self) -> Iterator[None]:

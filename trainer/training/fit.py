@@ -27,7 +27,7 @@ def fit(read_config: Callable[[], Config], observer: Observer, start_method: str
     if under_torchrun():
         return _join_torchrun(read_config, observer)
     config = read_config()
-    choices = choose(config, _earlier_choices(config))
+    choices = choose(config.runner, _earlier_choices(config))
     if choices.replicas == 1:
         return train(config, choices, Group(), observer)
     return _launch(config, choices, observer, start_method)
@@ -56,7 +56,7 @@ def _join_torchrun(read_config: Callable[[], Config], observer: Observer) -> Res
             earlier = _earlier_choices(config) if group.is_leader else None
         earlier = group.broadcast(earlier)
         with group.together():
-            choices = choose(config, earlier, launched=(group.size, group.local_size))
+            choices = choose(config.runner, earlier, launched=(group.size, group.local_size))
         return train(config, choices, group, observer)
 
 

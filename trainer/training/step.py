@@ -60,7 +60,7 @@ class Stepper:
     def _gradients(self, step: Step, seed: int, attention: bool) -> Totals:
         """Leave on each parameter the gradient of the loss summed over the global batch and divided by its count."""
         loss, count, divisor = self._passes_that_fit(step, seed) if self.halves else self._passes(step, seed)
-        totals = self.reduce(loss, count, attention)
+        totals = self.reduce(loss, count, attention, step.sizes)
         parameters = self.optimizer.parameters
         if divisor and (isinstance(totals.count, Tensor) or totals.count != divisor):
             gradients = [each.grad for each in parameters if each.grad is not None]

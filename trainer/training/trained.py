@@ -88,7 +88,7 @@ def load(path: Path, checkpoint: int | str = "best", overrides: Sequence[Overrid
     if config.runner.precision != "fp64" and not any(each.key == "runner.precision" for each in overrides):
         config = replace(config, runner=replace(config.runner, precision=RunnerConfig().precision))
     expose_user_code(config)
-    schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config), Group())
+    schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config.runner), Group())
     with torch.random.fork_rng(devices=[]):
         model = build_model(config, schema, runner)
     step = pick_step(checkpoints, checkpoint)

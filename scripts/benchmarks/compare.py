@@ -1,0 +1,77 @@
+"""Time whole processes side by side: the median of interleaved runs, each with an empty cache and output folder."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from rows import ROWS
+
+
+class Timing(NamedTuple):
+    seconds: float
+    megabytes: float  # the peak of the largest process
+    accuracy: float | None
+
+
+def time_once(command, folder, repeat=0):
+    out = folder / "out"
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir()
+    words = [sys.executable, *command.replace("{repeat}", str(repeat)).split()]
+    with (out / "log").open("w") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(
+            words, cwd=folder, stdout=log, stderr=log, env=os.environ | {"TRAINER_CACHE": str(out / "cache")}
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+    printed = (out / "log").read_text()
+    if status:
+        sys.exit(f"{command} failed:\n{printed}")
+    scores = [json.loads(path.read_text())["metrics"].get("test/accuracy") for path in out.glob("**/result.json")]
+    scores = list(filter(None, scores)) or [
+        float(each) for each in re.findall(r"^accuracy (\S+)$", printed, re.MULTILINE)
+    ]
+    return Timing(seconds, usage.ru_maxrss / 1024, max(scores, default=None))
+
+
+def compare(name, repeats):
+    prepare, sides = ROWS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        prepare(folder)
+        fastest = {
+            side: commands[0] if len(commands) == 1 else min(commands, key=lambda each: time_once(each, folder).seconds)
+            for side, commands in sides.items()
+        }
+        rounds = [
+            {side: time_once(each, folder, repeat) for side, each in fastest.items()} for repeat in range(repeats)
+        ]
+    ours = statistics.median(each["trainer"].seconds for each in rounds)
+    for side, command in fastest.items():
+        seconds, megabytes, scores = zip(*(each[side] for each in rounds), strict=True)
+        median, chosen = statistics.median(seconds), command.partition(" ")[2] if len(sides[side]) > 1 else ""
+        accuracies = " ".join(f"{score:.2%}" for score in scores if score)
+        times = f"{median:6.1f} s ({min(seconds):.1f}-{max(seconds):.1f})"
+        print(
+            f"{name:13} {side:22} {times:24} {median / ours:5.2f}x {max(megabytes):5.0f} MB  {accuracies}  {chosen}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    for row in options.rows or ROWS:
+        compare(row, options.repeats)

@@ -1,0 +1,56 @@
+"""The benchmark's rows. In each, the first side is trainer; a side with several commands is timed at its fastest."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+DIGITS = f"data.path=train.npz data.val_path=val.npz data.test_path=test.npz run.code={HERE} task.metrics=[accuracy]"
+WORKERS = (0, 1, 2)
+
+
+def write_digits(folder):
+    def read(name, header):
+        content = gzip.decompress((HERE.parents[1] / f"trainer/data/mnist_files/{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header)
+
+    for split, stem, rows in (
+        ("train", "train", np.s_[:55_000]),
+        ("val", "train", np.s_[55_000:]),
+        ("test", "t10k", np.s_[:]),
+    ):
+        x, y = read(f"{stem}-images-idx3", 16).reshape(-1, 1, 28, 28), read(f"{stem}-labels-idx1", 8)
+        np.savez(folder / f"{split}.npz", x=x[rows], y=y[rows])
+
+
+def fit(options):
+    return [f"-m trainer fit run.dir=out/run {options}"]
+
+
+def one_process(model, epochs):
+    return {
+        "trainer": fit(f"{DIGITS} model._target_=nets.{model} train.epochs={epochs}"),
+        "Lightning": [f"{HERE}/peer_lightning.py {model} {epochs} {n}" for n in WORKERS],
+        "plain loop": [f"{HERE}/peer_loop.py {model} {epochs} {n}" for n in WORKERS],
+        "expert loop": [f"{HERE}/peer_loop.py {model} {epochs} expert"],
+    }
+
+
+def two_replicas(model, epochs):
+    return {
+        "trainer": fit(f"{DIGITS} model._target_=nets.{model} train.epochs={epochs} runner.replicas=2"),
+        "Lightning DDP": [f"{HERE}/peer_lightning.py {model} {epochs} {n} 2 ddp" for n in WORKERS[:2]],
+    }
+
+
+ROWS = {
+    "mlp": (write_digits, one_process("mlp", 10)),
+    "cnn": (write_digits, one_process("cnn", 2)),
+    "mnist": (
+        write_digits,
+        {"trainer": fit("config=mnist seed={repeat}"), "example, 1 epoch": [f"{HERE}/peer_example.py"]},
+    ),
+    "mlp-replicas": (write_digits, two_replicas("mlp", 10)),
+    "cnn-replicas": (write_digits, two_replicas("cnn", 2)),
+}
