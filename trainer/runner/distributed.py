@@ -1,10 +1,12 @@
 """A group of processes over torch.distributed: NCCL for tensors on a GPU, gloo for everything else."""
 
+import itertools
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from trainer.runner.group import Group
 
 # A peer that dies is noticed at once. This only bounds the wait for a slow one, such as one preparing large data.
 _PATIENCE = timedelta(hours=2)
+_MOST_SHARED_BYTES = 64 << 20
 
 
 class LostContact(Failed):
@@ -32,14 +35,6 @@ class Distributed(Group):
         self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-
-    @classmethod
-    def on_this_machine(cls, meeting_place: Path, rank: int, size: int) -> "Distributed":
-        """Meet through a file and talk over loopback: a TCP store would listen on every interface."""
-        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-        return cls(dist.FileStore(str(meeting_place), size), rank, size, rank, size)
 
     @classmethod
     def from_torchrun(cls) -> "Distributed":
@@ -72,6 +67,36 @@ class Distributed(Group):
         box = [None]
         _call(dist.scatter_object_list, box, parts, 0)
         return box[0]
+
+
+class Local(Distributed):
+    """Replicas that our own launcher started on this machine."""
+
+    def __init__(self, scratch: Path, barrier: Barrier, rank: int, size: int) -> None:
+        # Meet through a file and talk over loopback: a TCP store would listen on every interface.
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        super().__init__(dist.FileStore(str(scratch / "store"), size), rank, size, rank, size)
+        self.scratch, self.barrier = scratch, barrier
+        self._boards: dict[tuple[int, torch.dtype], Iterator[Tensor]] = {}
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Through shared memory where it fits, since gloo's sockets take longer than a small model's whole step."""
+        if not tensor.is_cpu or tensor.nbytes * self.size > _MOST_SHARED_BYTES:
+            super().add_up(tensor)
+            return
+        if (kind := (len(tensor), tensor.dtype)) not in self._boards:
+            file = self.scratch / f"sums-{len(self._boards)}"
+            shared = torch.from_file(str(file), shared=True, size=2 * self.size * len(tensor), dtype=tensor.dtype)
+            # Two boards in turn, so that a fast replica does not write over what a slow one still reads.
+            self._boards[kind] = itertools.cycle(shared.view(2, self.size, -1))
+        board = next(self._boards[kind])
+        board[self.rank] = tensor
+        self.barrier.wait()  # needs no timeout: when a replica dies, the launcher ends the rest
+        torch.add(board[0], board[1], out=tensor)
+        for row in board[2:]:
+            tensor += row
 
 
 def _call(collective: Callable[..., Any], *arguments: Any) -> None:

@@ -1,6 +1,7 @@
 """Start a run: in this process, in one new process for each replica, or as one rank under torchrun."""
 
 import functools
+import multiprocessing
 import signal
 import tempfile
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from pathlib import Path
 from trainer.config.settings import Config
 from trainer.errors import Refused, TrainerError
 from trainer.runner.choices import Choices, choose
-from trainer.runner.distributed import Distributed, LostContact, under_torchrun
+from trainer.runner.distributed import Distributed, Local, LostContact, under_torchrun
 from trainer.runner.group import Group
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.folder import RunFolder
@@ -62,9 +63,10 @@ def _join_torchrun(read_config: Callable[[], Config], observer: Observer) -> Res
 
 def _launch(config: Config, choices: Choices, observer: Observer, start_method: str) -> Result:
     with tempfile.TemporaryDirectory(prefix="trainer-") as scratch, ExitStack() as stack:
-        children = []
+        children, barrier = [], multiprocessing.get_context(start_method).Barrier(choices.replicas)
         for rank in range(choices.replicas):
-            job = functools.partial(_replica, config, choices, Path(scratch, "store"), rank)
+            join = functools.partial(Local, Path(scratch), barrier, rank, choices.replicas)
+            job = functools.partial(_replica, config, choices, join)
             children.append(stack.enter_context(closing(Child(f"Replica {rank}", job, observer, start_method))))
         with stop_requests() as stop:
             while not all(child.done for child in children) and not _cause_of_failure(children):
@@ -93,5 +95,5 @@ def _cause_of_failure(children: list[Child]) -> BaseException | None:
     return next((error for error in errors if not isinstance(error, LostContact)), None)
 
 
-def _replica(config: Config, choices: Choices, meeting_place: Path, rank: int, observer: Observer) -> Result:
-    return train(config, choices, Distributed.on_this_machine(meeting_place, rank, choices.replicas), observer)
+def _replica(config: Config, choices: Choices, join: Callable[[], Group], observer: Observer) -> Result:
+    return train(config, choices, join(), observer)
