@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 def private_home(tmp_path_factory):
     """Keep the cache and the signing key out of the real home, and each run on one thread."""
     home = tmp_path_factory.mktemp("home")
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")
     os.environ.update(TRAINER_CACHE=str(home / "cache"), XDG_STATE_HOME=str(home / "state"), OMP_NUM_THREADS="1")
 
 

@@ -1,5 +1,6 @@
 """Run the real command in a real process, and read what it leaves behind."""
 
+import csv
 import json
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "trainer.cli.main",
         "trainer.cli.train",
-        "trainer.training.fit",
+        "trainer.sweep.run",
         "hydra.core.override_parser.overrides_parser",
         "psutil",
         "pytest",
@@ -135,6 +136,14 @@ class Run:
 
     def weights(self, index=-1, part="model"):
         return safetensors.torch.load_file(self.checkpoints[index] / f"{part}.safetensors")
+
+
+class Sweep:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    trials = property(lambda self: [Run(path) for path in sorted(self.path.glob("trials/*"))])
+    rows = property(lambda self: list(csv.DictReader((self.path / "results.csv").read_text().splitlines())))
 
 
 def assert_equal_runs(first, second):

@@ -9,11 +9,11 @@ from trainer.config.compose import compose
 from trainer.config.overrides import Override, escape, is_override, parse
 from trainer.config.validate import validate
 from trainer.errors import Refused
+from trainer.report.loggers import WithLoggers
 from trainer.report.terminal import Terminal
 from trainer.runs.result import Result
 from trainer.signals import Interrupted
 from trainer.training import trained
-from trainer.training.events import Observer
 from trainer.training.fit import fit as fit_config
 
 
@@ -37,8 +37,7 @@ def fit(
     draft = compose([*first, *map(parse, overrides), *_as_overrides(keys)])
     checked = validate(draft.resolved(), draft.origins)
     try:
-        with Terminal(quiet=quiet) as terminal:
-            observer: Observer = terminal
+        with Terminal(quiet=quiet) as terminal, WithLoggers(terminal) as observer:
             for text in draft.notices:
                 observer.notice(text)
             return fit_config(lambda: checked, observer, start_method="spawn")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,3 +49,9 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def as_text_cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula, marked as text. Numbers stay as they are."""
+    risky = isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) and not re.fullmatch(r"[+-]?[\d.]+", value)
+    return f"'{value}" if risky else value

@@ -44,6 +44,18 @@ def two_replicas(model, epochs):
     }
 
 
+def eight_trials():
+    rates = "1e-4,2e-4,3e-4,5e-4,1e-3,2e-3,3e-3,5e-3"
+    multirun = f"{HERE}/peer_multirun.py -m +lr={rates} hydra.sweep.dir=out"
+    return {
+        "trainer": [
+            f"-m trainer sweep run.dir=out/run {DIGITS} model._target_=nets.mlp train.epochs=3 optim.lr={rates}"
+        ],
+        "Hydra multirun": [multirun],
+        "Hydra with joblib": [f"{multirun} hydra/launcher=joblib hydra.launcher.n_jobs=-1"],
+    }
+
+
 ROWS = {
     "mlp": (write_digits, one_process("mlp", 10)),
     "cnn": (write_digits, one_process("cnn", 2)),
@@ -53,4 +65,5 @@ ROWS = {
     ),
     "mlp-replicas": (write_digits, two_replicas("mlp", 10)),
     "cnn-replicas": (write_digits, two_replicas("cnn", 2)),
+    "sweep": (write_digits, eight_trials()),
 }

@@ -185,3 +185,32 @@ def top2(output, target):
 
 def halving(step, total):
     return 0.5**step
+
+
+class Picky(Mlp):
+    """Fails in its own way for some values of `fate`, after the trial batch."""
+
+    def __init__(self, fate="fine", **kwargs):
+        super().__init__(**kwargs)
+        self.fate, self.calls = fate, 0
+        assert not hasattr(torch, "left_by_a_trial")
+
+    def forward(self, x):
+        torch.left_by_a_trial = True
+        self.calls += 1
+        if self.calls > 6 and self.fate == "raise":
+            raise KeyError("picky")
+        if self.calls > 6 and self.fate == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(x) * (float("nan") if self.calls > 6 and self.fate == "diverge" else 1)
+
+
+class BrokenLogger:
+    def __init__(self, crash):
+        self.crash = crash
+
+    def open(self, folder, config, step):
+        pass
+
+    def log(self, step, values):
+        os.kill(os.getpid(), signal.SIGKILL) if self.crash else 1 / 0

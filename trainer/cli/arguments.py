@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.config import overrides as grammar
 from trainer.config.compose import compose
@@ -34,6 +35,18 @@ class Arguments:
             extra = self.paths[paths]
             hint = f" Did you mean config={extra}?" if not paths else ""
             raise Refused(f"`trainer {self.verb}` did not expect {str(extra)!r}.{hint}")
+
+    def take(self, key: str, default: Any = None) -> Any:
+        """The value of one of the verb's own keys, which is then no longer among the overrides."""
+        values = [each.value for each in self.overrides if each.key == key]
+        self.overrides = [each for each in self.overrides if each.key != key]
+        if values and isinstance(values[-1], grammar.Swept):
+            raise Refused(f"{key}={values[-1].expression} gives several values. Write a list as [a,b].")
+        return values[-1] if values else default
+
+    def take_path(self, key: str) -> Path | None:
+        value = self.take(key)
+        return None if value is None else Path(grammar.unescape(str(value))).expanduser()
 
     def config(self) -> tuple[Config, list[str]]:
         """The config that the overrides compose, and what the user should know about how it came about."""

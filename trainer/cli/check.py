@@ -14,6 +14,7 @@ def run_check(arguments: Arguments) -> int:
         from trainer.runner.runner import Runner
         from trainer.training.assembly import assemble, with_every_default
         from trainer.training.overview import facts
+        from trainer.training.range_test import settle_rate
         from trainer.training.session import Session
 
     terminal = Terminal()
@@ -21,7 +22,9 @@ def run_check(arguments: Arguments) -> int:
         terminal.notice(text)
     runner = Runner(choose(config.runner), Group())
     with runner.tuned():
-        session = Session(assemble(with_every_default(config), runner, terminal.notice))
+        assembly = assemble(with_every_default(config), runner, terminal.notice)
+        assembly.config = settle_rate(assembly, terminal.notice)
+        session = Session(assembly)
 
     terminal.console.print(plain(to_yaml(session.config)), soft_wrap=True)
     terminal.show_facts(facts(session))

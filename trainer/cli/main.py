@@ -22,7 +22,10 @@ class Verb(NamedTuple):
 VERBS = {
     "fit": Verb("train", "config=NAME_OR_FILE [key=value ...]", "Train, validate, then test the best checkpoint."),
     "check": Verb("check", "config=NAME_OR_FILE [key=value ...]", "Build everything and try one batch. Writes no run."),
-    "resume": Verb("train", "[DIR] [key=value ...]", "Continue a run; by default the newest unfinished one."),
+    "resume": Verb("train", "[DIR] [key=value ...]", "Continue a run or sweep; by default the newest unfinished one."),
+    "sweep": Verb("train", "config=... key=a,b key=interval(x,y)", "Run many trials and rank them. Also `fit -m`."),
+    "runs": Verb("review", "[DIR]", "A table of runs, with the keys that differ."),
+    "report": Verb("review", "DIR ... [out=FILE]", "One HTML page with plots, for runs or a sweep."),
     "init": Verb("configs", "NAME", "Write a starter config and model file to edit."),
     "list": Verb("configs", "", "List the configs and each group's options."),
 }
@@ -31,6 +34,7 @@ _EXAMPLES = """Examples:
   trainer fit config=mnist
   trainer fit config=mnist model=mlp optim=sgd optim.lr=0.1 optim.momentum=0.9
   trainer fit data.path=train.npz model._target_=nets.Mlp train.epochs=3
+  trainer sweep config=mnist 'optim.lr=tag(log,interval(1e-4,1e-1))' sweep.trials=30
   trainer resume runs/mnist/20270102-093000 train.epochs=10
 
 `trainer check config=...` prints every key with its value.
@@ -71,6 +75,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if name in ("--help", "-h", "help") or {"--help", "-h"} & set(rest):
         print(_help([each for each in arguments if each in VERBS] or list(VERBS)))
         return 0
+    if name == "fit" and (multirun := {"-m", "--multirun"} & set(rest)):
+        name, rest = "sweep", [each for each in rest if each not in multirun]
     if name not in VERBS:
         hint = f"Did you mean `trainer fit {name}`?" if "=" in name else suggest(name, VERBS)
         raise Refused(f"There is no command {name!r}. {hint}")

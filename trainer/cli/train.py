@@ -1,4 +1,4 @@
-"""`trainer fit` and `trainer resume`."""
+"""`trainer fit`, `trainer sweep` and `trainer resume`."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -7,9 +7,11 @@ from pathlib import Path
 from trainer.cli.arguments import Arguments, importing
 from trainer.config.settings import Config
 from trainer.errors import Refused
+from trainer.report.loggers import WithLoggers
 from trainer.report.terminal import Terminal
-from trainer.runs.folder import RUNS, RunFolder, find_runs
+from trainer.runs.folder import RUNS, RunFolder, find_runs, is_sweep
 from trainer.runs.result import UNFINISHED, Result
+from trainer.sweep.plan import Plan
 
 
 def run_fit(arguments: Arguments) -> int:
@@ -23,20 +25,34 @@ def run_resume(arguments: Arguments) -> int:
         raise Refused(
             "`trainer resume DIR` takes its config and folder from DIR, so config= and run.dir= do not apply."
         )
-    return _fit(
-        lambda: RunFolder(next(iter(arguments.paths), None) or _newest_unfinished()).open_config(arguments.overrides)
-    )
+    folder = arguments.paths[0] if arguments.paths else _newest_unfinished()
+    if is_sweep(folder):
+        return _sweep(Plan.load(folder, arguments.overrides))
+    return _fit(lambda: RunFolder(folder).open_config(arguments.overrides))
+
+
+def run_sweep(arguments: Arguments) -> int:
+    arguments.at_most(0)
+    return _sweep(Plan.of(arguments.overrides))
 
 
 def _fit(read_config: Callable[[], Config], notices: Sequence[str] = ()) -> int:
     with importing():
         from trainer.training.fit import fit
 
-    with Terminal() as terminal:
+    with Terminal() as terminal, WithLoggers(terminal) as observer:
         for text in notices if os.environ.get("RANK", "0") == "0" else ():
             terminal.notice(text)
-        result = fit(read_config, terminal)
+        result = fit(read_config, observer)
     return 128 + result.signal if result.signal else 0
+
+
+def _sweep(plan: Plan) -> int:
+    with importing():
+        from trainer.sweep.run import run
+
+    result = run(plan)
+    return 128 + result.signal if result.signal else int(result.status == "failed")
 
 
 def _newest_unfinished() -> Path:

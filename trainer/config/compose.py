@@ -24,7 +24,7 @@ def compose(overrides: Sequence[Override], start: Draft | None = None) -> Draft:
     name = next((each.value for each in reversed(overrides) if each.key == "config"), None)
     path = None if name is None else _find_config(name)
     own_folder = [path.parent] if path and not path.is_relative_to(PACKAGED) else []
-    composer = _Composer(SearchPath.usual(*own_folder), copy.deepcopy(start) or Draft())
+    composer = _Composer(copy.deepcopy(start) or Draft(folder=next(map(str, own_folder), None)))
     if start is None:
         for group, option in DEFAULT_OPTIONS.items():
             composer.include(PACKAGED / group / f"{option}.yaml", group)
@@ -52,8 +52,8 @@ def _find_config(name: Any) -> Path:
 
 
 class _Composer:
-    def __init__(self, search: SearchPath, draft: Draft) -> None:
-        self.search = search
+    def __init__(self, draft: Draft) -> None:
+        self.search = draft.search
         self.draft = draft
         self.including: list[Path] = []
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.component import located
+from trainer.config.files import SearchPath
 from trainer.config.settings import DEFAULT_OPTIONS, Config
 from trainer.errors import Refused
 
@@ -25,6 +27,11 @@ class Draft:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    folder: str | None = None  # of the user's config file
+
+    @property
+    def search(self) -> SearchPath:
+        return SearchPath.usual(Path(self.folder)) if self.folder else SearchPath.usual()
 
     def get(self, keys: Keys) -> Any:
         node: Any = self.values

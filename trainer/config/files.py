@@ -95,3 +95,18 @@ def _walk(node: yaml.Node | None, keys: tuple[str, ...]) -> Iterator[tuple[tuple
     for name, marked, child in children:
         yield (*keys, name), marked.start_mark.line + 1
         yield from _walk(child, (*keys, name))
+
+
+def read_quickly(path: Path) -> dict[str, Any]:
+    """A config that this program wrote, for display only. Anything odd goes the slow way."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        text, depth = path.read_bytes()[:MAX_BYTES], 0
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+                return read(path).values
+        values = yaml.load(text, loader)
+    except (OSError, yaml.YAMLError):
+        return read(path).values
+    return values if isinstance(values, dict) else {}

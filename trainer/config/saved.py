@@ -17,9 +17,9 @@ from trainer.config.validate import setting_names, validate
 
 
 def to_values(config: Config) -> dict[str, Any]:
-    """What defines the run, without the keys that hold for one invocation."""
+    """What defines the run, without the sweep around it or the keys that hold for one invocation."""
     draft = Draft(_plain(config))
-    for key in TRANSIENT_KEYS:
+    for key in (*TRANSIENT_KEYS, "sweep"):
         draft.delete(tuple(key.split(".")))
     return draft.values
 

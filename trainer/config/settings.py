@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from trainer.config.coerce import Seconds, Within
 from trainer.config.component import Component
@@ -14,7 +14,9 @@ Parallelism = Annotated[int, Within(at_least=1, below=1025)]
 Fraction = Annotated[float, Within(at_least=0, below=1)]
 Positive = Annotated[float, Within(above=0)]
 NonNegative = Annotated[float, Within(at_least=0)]
+Repeats = Annotated[int, Within(at_least=2, below=1001)]
 
+MAX_TRIALS = 10_000
 # The option each slot starts from.
 DEFAULT_OPTIONS = {"data": "arrays", "model": "mlp", "task": "auto", "optim": "adamw", "schedule": "constant"}
 # These describe one invocation, not the run, so its config.yaml leaves them out.
@@ -106,6 +108,22 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class SweepConfig:
+    space: dict[str, Any] = field(default_factory=dict)
+    trials: Count | None = None
+    time_limit: Seconds | None = None
+    parallel: Parallelism | Auto = "auto"
+    per_gpu: Parallelism = 1
+    sampler: Literal["auto", "grid", "random", "tpe"] = "auto"
+    prune: bool | Auto = "auto"
+    metric: str | None = None
+    folds: Repeats | None = None
+    storage: str | None = None
+    name: str | None = None
+    heartbeat: Positive = 15
+
+
+@dataclass(frozen=True)
 class Config:
     data: DataConfig
     model: Slot
@@ -117,5 +135,7 @@ class Config:
     runner: RunnerConfig = RunnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+    sweep: SweepConfig = field(default_factory=SweepConfig)
+    loggers: tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...] = ()
     trust: bool = False
     origins: dict[str, str] = field(default_factory=dict, compare=False, repr=False, metadata={"internal": True})

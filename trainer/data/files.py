@@ -4,11 +4,15 @@ import glob
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from trainer import disk
 from trainer.config.settings import DataConfig
-from trainer.errors import Refused, abridge, suggest
+from trainer.data import cache
+from trainer.errors import Failed, Refused, abridge, suggest
 
 PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}
 
@@ -39,14 +43,7 @@ def natural_order(path: Path) -> list[tuple[int, str]]:
 
 
 def digest(files: Iterable[Path]) -> str:
-    whole = hashlib.sha256()
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise Refused(f"Cannot read {path}: {error.strerror}.") from None
-    return whole.hexdigest()
+    return hashlib.sha256("".join(map(_file_digest, files)).encode()).hexdigest()
 
 
 def fingerprint(files: Sequence[Path]) -> dict[str, str]:
@@ -58,3 +55,24 @@ def _glob(pattern: Path) -> list[Path]:
     root = next(parent for parent in pattern.parents if os.path.isdir(parent))
     matches = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
     return sorted((root / match for match in matches), key=natural_order)
+
+
+def _file_digest(path: Path) -> str:
+    """A large file's digest is remembered for as long as the file system shows no change to it."""
+    try:
+        status = path.stat()
+        stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} "
+        memo = cache.folder() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+        # A file written a moment ago could change again within the same tick of the clock.
+        memorable = status.st_size > 1_000_000 and time.time() - status.st_ctime > 2
+        with suppress(OSError):
+            if memorable and (known := memo.read_text()).startswith(stamp):
+                return known.removeprefix(stamp)
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise Refused(f"Cannot read {path}: {error.strerror}.") from None
+    if memorable:
+        with suppress(Failed):
+            disk.write_text(memo, stamp + found)
+    return found

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from trainer.report.curve import curve
-from trainer.report.text import command, console, duration, number, plain, short, table
+from trainer.report.text import command, console, duration, number, plain, short, table, worth_a_line
 from trainer.runs.metrics_log import Row
 from trainer.runs.result import Result
 from trainer.training.events import Observer, Overview
@@ -73,9 +73,7 @@ class Terminal(Observer):
         if kind == "training" and (self.live.is_started or self.overview.validates):
             return
         self.seen[kind] += 1
-        count = self.seen[kind]
-        # Redirected, the first sixteen rows are printed, and then four each time their number doubles.
-        if not self.live.is_started and count > 16 and count % 2 ** (count.bit_length() - 3):
+        if not self.live.is_started and not worth_a_line(self.seen[kind]):
             return
         if not self.columns:
             self.columns = [name for name in row if not name.endswith("/count")]

@@ -1,5 +1,6 @@
 """Text for people: numbers, durations, commands, and users' own text kept harmless."""
 
+import json
 import re
 import shlex
 import sys
@@ -57,3 +58,15 @@ def short(path: Path) -> str:
 
 def command(*words: str) -> str:
     return shlex.join(["trainer", *words])
+
+
+def worth_a_line(count: int) -> bool:
+    """In redirected output: the first sixteen of anything, and then four each time their number doubles."""
+    return count <= 16 or count % 2 ** (count.bit_length() - 3) == 0
+
+
+def value(setting: object) -> str:
+    """A config value, briefly."""
+    if isinstance(setting, float):
+        return f"{setting:.4g}"
+    return setting if isinstance(setting, str) else json.dumps(setting, default=str)

@@ -21,7 +21,8 @@ from trainer.runs import trust
 
 FORMAT = 1
 RUNS = Path("runs")
-_CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", "sweep.json")
+SWEEP_FILE = "sweep.json"
+_CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", SWEEP_FILE)
 
 
 @dataclass
@@ -83,7 +84,7 @@ def vouched(config: Config, file: Path, signatures: list[str], overrides: Sequen
             f"{file.parent} was not made by this user on this machine, or its config was edited, and opening it would "
             f"run {abridge(targets)}. If you trust it, add trust=true, and run.code=FOLDER if its modules have moved."
         )
-    return replace(config, run=replace(config.run, code=(Path.cwd(),)))
+    return replace(config, run=replace(config.run, code=(Path.cwd(),)), loggers=())
 
 
 def check_format(version: int, path: Path) -> None:
@@ -130,11 +131,15 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def find_runs(root: Path) -> list[Path]:
-    """The runs at or below a folder, in order of name."""
+def is_sweep(path: Path) -> bool:
+    return (path / SWEEP_FILE).is_file()
+
+
+def find_runs(root: Path, into_sweeps: bool = False) -> list[Path]:
+    """The runs and sweeps at or below a folder, in order of name; or, `into_sweeps`, each sweep's trials."""
     found = []
     for folder, children, files in os.walk(root):
-        if "run.json" in files and "config.yaml" in files:
+        if ("run.json" in files and "config.yaml" in files) or (SWEEP_FILE in files and not into_sweeps):
             found.append(Path(folder))
             children.clear()
     return sorted(found)

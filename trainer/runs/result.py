@@ -41,3 +41,11 @@ class Result:
 def finite_or_null(values: dict[str, float]) -> dict[str, float | None]:
     """JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def higher_is_better(name: str) -> bool | None:
+    """The direction of a metric, where its name tells."""
+    words = set(name.lower().replace("/", "_").split("_"))
+    if words & {"loss", "rmse", "mae", "mse", "perplexity", "error", "cer"}:
+        return False
+    return True if words & {"accuracy", "auroc", "f1", "r2", "precision", "recall"} else None

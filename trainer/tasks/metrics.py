@@ -20,14 +20,6 @@ class Metric:
     higher_is_better: bool | None = None
 
 
-def higher_is_better(name: str) -> bool | None:
-    """The direction of a metric, where its name tells."""
-    words = set(name.lower().replace("/", "_").split("_"))
-    if words & {"loss", "rmse", "mae", "mse", "perplexity", "error", "cer"}:
-        return False
-    return True if words & {"accuracy", "auroc", "f1", "r2", "precision", "recall"} else None
-
-
 def _sum_and_count(values: Tensor) -> Tensor:
     total = values.sum(dtype=torch.float32 if values.is_mps else torch.float64)
     return torch.stack([total, total.new_tensor(values.numel())])[None]

@@ -47,12 +47,23 @@ def with_every_default(config: Config) -> Config:
     """The config with its targets imported, their arguments checked, and our classes' defaults written out."""
     expose_user_code(config)
     slots = {name: getattr(config, name) for name in DEFAULT_OPTIONS}
-    for slot in slots.values():
-        checked_arguments(slot.component)
+    for name in slots:
+        checked_arguments(getattr(with_rate(config, 1.0) if wants_range_test(config) else config, name).component)
     filled: dict[str, Any] = {
         name: replace(slot, component=with_defaults(slot.component)) for name, slot in slots.items()
     }
     return replace(config, **filled)
+
+
+def wants_range_test(config: Config) -> bool:
+    return config.optim.component.args.get("lr") == "auto"
+
+
+def with_rate(config: Config, rate: float | None) -> Config:
+    component = config.optim.component
+    return replace(
+        config, optim=replace(config.optim, component=replace(component, args=component.args | {"lr": rate}))
+    )
 
 
 def assemble(config: Config, runner: Runner, notice: Callable[[str], None]) -> Assembly:

@@ -19,10 +19,11 @@ from trainer.runs.metrics_log import MetricsLog
 from trainer.runs.result import Result
 from trainer.signals import stop_requests
 from trainer.training import overview, resume
-from trainer.training.assembly import assemble, with_every_default
+from trainer.training.assembly import assemble, wants_range_test, with_every_default, with_rate
 from trainer.training.evaluate import evaluate
 from trainer.training.events import Observer
 from trainer.training.loop import Loop
+from trainer.training.range_test import settle_rate
 from trainer.training.session import Session
 from trainer.training.trained import load_scored_weights
 
@@ -31,6 +32,7 @@ from trainer.training.trained import load_scored_weights
 class _Earlier:
     """What the folder of a run that is being continued holds."""
 
+    config: Config  # as it goes on
     record: Record
     changes: dict[str, tuple[Any, Any]]
     parts: Parts | None
@@ -46,9 +48,13 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
             config = with_every_default(config)
             if group.is_leader:
                 earlier = _open_earlier(config, held, observer)
-            session = Session(assemble(config, runner, observer.notice))
         earlier = group.broadcast(earlier)
         with group.together():
+            assembly = assemble(earlier.config if earlier else config, runner, observer.notice)
+            config = settle_rate(assembly, observer.notice) if group.is_leader else config
+        assembly.config = group.broadcast(config)
+        with group.together():
+            session = Session(assembly)
             record = _describe(session)
             if earlier:
                 _continue(session, record, earlier, observer)
@@ -71,8 +77,11 @@ def _open_earlier(config: Config, held: ExitStack, observer: Observer) -> _Earli
         refuse_if_taken(folder.path)
         return None
     held.enter_context(locked(folder.path))
-    changes = resume.allowed_changes(read_saved(folder.config_file), config)
-    return _Earlier(folder.record(), changes, Checkpoints(folder.path).load_newest(observer.notice))
+    saved = read_saved(folder.config_file)
+    if wants_range_test(config):  # which has been run already
+        config = with_rate(config, saved.optim.component.args.get("lr"))
+    changes = resume.allowed_changes(saved, config)
+    return _Earlier(config, folder.record(), changes, Checkpoints(folder.path).load_newest(observer.notice))
 
 
 def _describe(session: Session) -> Record:

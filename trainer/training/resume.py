@@ -14,7 +14,7 @@ from trainer.training.session import Session
 
 _CHANGEABLE = (
     *(f"train.{name}" for name in ("epochs", "steps", "patience", "micro_batch_size", "clip_norm", "*_every")),
-    *("checkpoint.*", "runner.*", "run.*", "sweep.*", "loggers*", "data.workers", "data.memory_limit"),
+    *("checkpoint.*", "runner.*", "run.*", "loggers*", "data.workers", "data.memory_limit"),
     "data*path",  # files may move; their content is checked
 )
 

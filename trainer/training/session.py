@@ -11,7 +11,7 @@ from trainer.errors import Failed, Refused, suggest
 from trainer.optim.averaging import WeightAverage
 from trainer.optim.scheduler import Length, build_scheduler
 from trainer.runs.checkpoints import Parts
-from trainer.tasks.metrics import higher_is_better
+from trainer.runs.result import higher_is_better
 from trainer.training.assembly import Assembly
 from trainer.training.progress import Progress
 from trainer.training.step import Stepper

@@ -24,7 +24,7 @@ from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.folder import RunFolder
 from trainer.schema import Field, Schema
 from trainer.tasks.task import Task
-from trainer.training.assembly import bind_task, build_model
+from trainer.training.assembly import Assembly, bind_task, build_model, load_data
 
 
 @dataclass
@@ -51,6 +51,11 @@ class Trained:
     def predict(self, inputs: Any) -> Any:
         """For each sample, its class label or its value."""
         return self.task.predict(self(inputs))["prediction"]
+
+    def with_data(self) -> Assembly:
+        """This model beside the data that its config names."""
+        data = replace(load_data(self.config, lambda text: None), schema=self.schema)
+        return Assembly(self.config, self.runner, data, self.model, self.task)
 
     def preprocess(self, inputs: Any) -> Any:
         """The inputs as the bare module takes them."""

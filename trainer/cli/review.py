@@ -1,0 +1,51 @@
+"""`trainer runs` and `trainer report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer import disk
+from trainer.cli.arguments import Arguments
+from trainer.errors import Refused
+from trainer.report.summary import summarise, table_rows
+from trainer.report.text import console, harmless, plain, short, table
+from trainer.runs.folder import RUNS, find_runs, is_sweep
+from trainer.sweep.plan import read_sweep
+
+
+def run_runs(arguments: Arguments) -> int:
+    if arguments.overrides:
+        raise Refused("`trainer runs` takes folders only.")
+    rows = table_rows(summarise(_find(arguments.paths or [RUNS], into_sweeps=False)))
+    listing = table(*rows[0])
+    for row in rows:
+        listing.add_row(*map(plain, row.values()))
+    console().print(listing)
+    return 0
+
+
+def run_report(arguments: Arguments) -> int:
+    out = arguments.take_path("out")
+    if not arguments.paths:
+        raise Refused("`trainer report` needs the folder of a run or a sweep, or several.")
+    first, runs = arguments.paths[0], summarise(_find(arguments.paths, into_sweeps=True))
+    out = out or (first if len(arguments.paths) == 1 else Path()) / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise Refused(f"out={out}: a report is written to a file that ends in .html.")
+    from trainer.report import page
+
+    if len(runs) == 1:
+        sections = page.about_one(runs[0], arguments.overrides)
+    else:
+        sections = page.about_many(runs, read_sweep(first).get("metric") if is_sweep(first) else None)
+    disk.write_text(out, harmless(page.render(", ".join(short(path.absolute()) for path in arguments.paths), sections)))
+    print(f"Wrote {harmless(out)}")
+    return 0
+
+
+def _find(folders: Sequence[Path], into_sweeps: bool) -> list[Path]:
+    found: list[Path] = []
+    for folder in folders:
+        if not (runs := find_runs(folder, into_sweeps or is_sweep(folder))):
+            raise Refused(f"There are no runs in {folder}.")
+        found += runs
+    return list(dict.fromkeys(found))

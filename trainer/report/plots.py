@@ -1,0 +1,128 @@
+"""The report's figures, drawn by matplotlib as SVG images."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from trainer.report.text import harmless, value
+
+_STYLE = {
+    "text.parse_math": False,  # a $ in a user's label is a dollar
+    "axes.formatter.use_mathtext": False,
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_MOST_NAMED, _MOST_POINTS, _MOST_CLASSES = 8, 1_000, 30
+
+
+class Plots:
+    """A row of figures, each kept as (title, data URL)."""
+
+    def __init__(self) -> None:
+        self.images: list[tuple[str, str]] = []
+
+    @contextmanager
+    def _axes(self, title: str, height: float = 3.0) -> Iterator[Axes]:
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
+            figure = Figure(figsize=(4.6, height), layout="constrained")
+            yield figure.subplots()
+            figure.savefig(content := io.BytesIO(), format="svg", dpi=150)
+        self.images.append((title, data_url("image/svg+xml", content.getvalue())))
+
+    def curves(self, title: str, lines: Mapping[str, Sequence[tuple[float, float]]]) -> None:
+        """The first few lines get a colour and a name; the rest stand behind them in grey."""
+        with self._axes(title) as axes:
+            named: dict[Any, str] = {}
+            for index, (name, points) in enumerate(lines.items()):
+                shown = [*points[: -1 : 1 + len(points) // _MOST_POINTS], points[-1]]
+                style: dict[str, Any] = {} if index < _MOST_NAMED else {"color": "0.85", "zorder": 1}
+                (line,) = axes.plot(
+                    *zip(*shown, strict=True), marker="." if len(shown) < 30 else "", linewidth=1.2, **style
+                )
+                named |= {line: _label(name)} if index < _MOST_NAMED else {}
+            axes.set_xlabel("step")
+            _log_if_wide(axes, "y", [y for points in lines.values() for _, y in points])
+            if len(lines) > 1:
+                axes.legend(list(named), list(named.values()), frameon=False, fontsize=8)
+
+    def bars(self, title: str, amounts: Mapping[str, float], unit: str) -> None:
+        with self._axes(title, height=0.9 + 0.3 * len(amounts)) as axes:
+            axes.bar_label(axes.barh(range(len(amounts)), list(amounts.values())), fmt="{:.3g}", padding=3)
+            axes.set_yticks(range(len(amounts)), list(map(_label, amounts)))
+            axes.invert_yaxis()
+            axes.set_xlabel(unit)
+
+    def against(self, key: str, metric: str, points: Sequence[tuple[Any, float]]) -> None:
+        settings, scores = zip(*points, strict=True)
+        with self._axes(f"{metric} against {key}") as axes:
+            if all(map(is_number, settings)):
+                axes.scatter(settings, scores, s=18)
+                _log_if_wide(axes, "x", settings)
+            else:
+                axes.scatter([_label(value(each)) for each in settings], scores, s=18)
+                axes.margins(x=0.2)
+            _log_if_wide(axes, "y", scores)
+            axes.set(xlabel=_label(key), ylabel=_label(metric))
+
+    def confusion(self, classes: Sequence[int | str], actual: NDArray[Any], predicted: NDArray[Any]) -> None:
+        shown = np.sort(np.argsort(-np.bincount(actual, minlength=len(classes)), kind="stable")[:_MOST_CLASSES])
+        counts = np.array([np.bincount(predicted[actual == row], minlength=len(classes))[shown] for row in shown])
+        which = f" of the {len(shown)} commonest classes" if len(shown) < len(classes) else ""
+        with self._axes(f"Confusion matrix{which}", height=4.2) as axes:
+            axes.imshow(np.log1p(counts), cmap="Blues", vmin=0, interpolation="none")
+            names = [_label(classes[index]) for index in shown]
+            axes.set_xticks(range(len(shown)), names, rotation=90 if max(map(len, names)) > 3 else 0)
+            axes.set_yticks(range(len(shown)), names)
+            axes.set(xlabel="predicted", ylabel="actual")
+            for (row, column), count in np.ndenumerate(counts):
+                if count and len(shown) <= 15:
+                    colour = "white" if np.log1p(count) > 0.6 * np.log1p(counts.max()) else "black"
+                    axes.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=8)
+
+    def residuals(self, actual: NDArray[Any], predicted: NDArray[Any]) -> None:
+        stride = 1 + len(actual) // 5_000
+        with self._axes("Residuals") as axes:
+            axes.scatter(predicted[::stride], (actual - predicted)[::stride], s=6, alpha=0.5, rasterized=True)
+            axes.axhline(0, color="black", linewidth=0.8)
+            axes.set(xlabel="predicted", ylabel="actual less predicted")
+
+
+def thumbnail(image: NDArray[Any]) -> str:
+    """From (height, width) or (height, width, channel), at any scale of values."""
+    from matplotlib.image import imsave
+
+    scaled = (image - image.min()) / (np.ptp(image) or 1)
+    imsave(content := io.BytesIO(), scaled[..., 0] if scaled.shape[2:] == (1,) else scaled, cmap="gray", format="png")
+    return data_url("image/png", content.getvalue())
+
+
+def data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def is_number(setting: Any) -> bool:
+    return isinstance(setting, int | float) and not isinstance(setting, bool)
+
+
+def _label(text: object) -> str:
+    label = harmless(text)
+    return label if len(label) <= 32 else f"…{label[-31:]}"
+
+
+def _log_if_wide(axes: Axes, which: str, values: Sequence[float]) -> None:
+    if min(values) > 0 and max(values) > 30 * min(values):
+        axes.set(**{f"{which}scale": "log"})
+        axis = getattr(axes, f"{which}axis")
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")

@@ -1,0 +1,90 @@
+"""A sweep in the terminal: a live table while it runs, and the ranking at the end."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group
+from rich.table import Table
+
+from trainer.report.terminal import Terminal
+from trainer.report.text import command, duration, number, plain, short, table, value, worth_a_line
+from trainer.runs.result import Result
+from trainer.sweep.ledger import Entry
+from trainer.sweep.plan import Plan
+from trainer.sweep.results import ranked
+from trainer.sweep.trial import Trial
+
+_LIVE_ROWS, _FINAL_ROWS = 8, 20
+
+
+class Display(Terminal):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan = plan
+        self.higher_is_better = False
+
+    def begin(self, folder: Path, higher_is_better: bool, seats: int) -> None:
+        plan, self.higher_is_better = self.plan, higher_is_better
+        size = (
+            f"for {duration(plan.options.time_limit or 0)}" if plan.is_open_ended else f"of {plan.settings:,} settings"
+        )
+        repeats = f", each {len(plan.repeats)} times" if len(plan.repeats) > 1 else ""
+        how = {"grid": "a grid", "tpe": "a TPE search", "random": "a random search"}[plan.sampler]
+        self.show_facts(
+            {
+                "sweep": f"{how} {size}{repeats}, {seats} at a time{', pruned' * plan.prunes}",
+                "goal": f"the {'highest' if higher_is_better else 'lowest'} {plan.metric}",
+                "folder": short(folder),
+            }
+        )
+        if self.console.is_terminal:
+            self.live.start()
+
+    def refresh(self, running: list[Trial], entries: Callable[[], list[Entry]]) -> None:
+        if not self.live.is_started or time.monotonic() - self.printed_at < 0.5:
+            return
+        ended = [each for each in entries() if each.status(len(self.plan.repeats)) != "paused"]
+        rows = self._ranking(ranked(ended, self.plan, self.higher_is_better)[:_LIVE_ROWS])
+        for trial in running:
+            steps = trial.overview and trial.overview.steps
+            status = f"{trial.step / steps:.0%}" if steps else f"step {trial.step:,}"
+            settings = [value(each) for each in trial.entry.setting.values()]
+            rows.add_row(*map(plain, ("", trial.folder.name, status, *settings, number(trial.latest))), style="cyan")
+        total = "" if self.plan.is_open_ended else f" of {self.plan.settings:,}"
+        self.live.update(
+            Group("", rows, "", f"{len(ended):,}{total} done after {duration(time.monotonic() - self.began)}"),
+            refresh=True,
+        )
+        self.printed_at = time.monotonic()
+
+    def trial_ended(self, trial: Trial, outcome: dict[str, Any]) -> None:
+        self.seen[outcome["status"]] += 1
+        if (self.live.is_started and "error" not in outcome) or not worth_a_line(self.seen[outcome["status"]]):
+            return
+        setting = " ".join(f"{key}={value(each)}" for key, each in trial.setting.items())
+        detail = outcome.get("error", "").partition("\n")[0] or number(outcome["metrics"].get(self.plan.metric))
+        self._print(f"{trial.folder.name}  {outcome['status']:<13}  {setting}  {detail}", "red" * ("error" in outcome))
+
+    def conclude(self, result: Result, ranking: list[Entry], best: Entry | None) -> None:
+        self.live.stop()
+        self.console.print("", self._ranking(ranking[:_FINAL_ROWS]), "", sep="\n")
+        folder = short(result.dir)
+        self._print(f"{len(ranking):,} settings in {duration(result.seconds)}. Every trial is in {folder}/results.csv")
+        if best:
+            self._print(f"Repeat the best with: {command('fit', f'config={folder}/best.yaml')}", "bold")
+        if result.status == "paused":
+            self._print(f"Continue with: {command('resume', folder)}")
+        elif not best:
+            self._print("No setting finished with a score.", "red")
+
+    def _ranking(self, entries: list[Entry]) -> Table:
+        keys, repeats = [each.key for each in self.plan.space], len(self.plan.repeats)
+        rows = table("rank", "trial", "status", *keys, self.plan.metric, right=1)
+        for rank, entry in enumerate(entries, start=1):
+            first, (mean, spread) = entry.number * repeats, entry.score(self.plan.metric)
+            trials = f"{first:04d}" + (f"-{first + repeats - 1:04d}" if repeats > 1 else "")
+            score = ("" if mean != mean else number(mean)) + ("" if spread is None else f" ± {spread:.2g}")
+            rows.add_row(*map(plain, (rank, trials, entry.status(repeats), *map(value, entry.setting.values()), score)))
+        return rows

@@ -1,0 +1,174 @@
+"""What a sweep is: a config to start from, the keys that it varies, and its own settings. Saved as `sweep.json`."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainer import disk
+from trainer.config.compose import compose
+from trainer.config.draft import Draft, flatten
+from trainer.config.overrides import Override, Swept
+from trainer.config.saved import to_values
+from trainer.config.settings import MAX_TRIALS, TRANSIENT_KEYS, Config, SweepConfig
+from trainer.config.validate import validate
+from trainer.errors import Refused
+from trainer.runs import trust
+from trainer.runs.folder import FORMAT, SWEEP_FILE, check_format
+from trainer.sweep.space import Dimension, Setting, dimensions, grid_size
+from trainer.sweep.storage import without_password
+
+_SEARCH_TRIALS = 20
+_CHANGEABLE = (
+    "sweep.trials",
+    "sweep.time_limit",
+    "sweep.parallel",
+    "sweep.per_gpu",
+    "sweep.storage",
+    "sweep.heartbeat",
+    "run.code",
+    "trust",
+)
+
+
+@dataclass
+class Plan:
+    start: Draft  # the config file, before any override
+    fixed: list[Override]
+    space: list[Dimension]  # without the seeds, which repeat a setting and do not make a new one
+    seeds: list[int]
+    cwd: str  # where relative paths start
+
+    def __post_init__(self) -> None:
+        self.first = self.config({each.key: each.at(0) for each in self.space})
+        self.options = self.first.sweep
+        folds = [{"data.fold": [fold + 1, self.options.folds]} for fold in range(self.options.folds or 0)]
+        seeds = [{"seed": seed} for seed in self.seeds]
+        self.repeats: list[Setting] = [seed | fold for seed in seeds or [{}] for fold in folds or [{}]]
+        size = grid_size(self.space)
+        self.sampler = self.options.sampler if self.options.sampler != "auto" else "tpe" if size is None else "grid"
+        self.prunes = self.sampler != "grid" if self.options.prune == "auto" else self.options.prune
+        metric = self.options.metric or self.first.train.monitor
+        self.metric = metric if "/" in metric else f"val/{metric}"
+        if self.sampler == "grid" and size is None:
+            raise Refused("sweep.sampler=grid cannot cover an interval. List the values, or use tpe or random.")
+        self.is_open_ended = self.sampler != "grid" and not self.options.trials and self.options.time_limit is not None
+        if self.sampler == "grid" and size:
+            self.settings = min(size, self.options.trials or size)
+        else:
+            self.settings = self.options.trials or (
+                MAX_TRIALS // len(self.repeats) if self.is_open_ended else _SEARCH_TRIALS
+            )
+        if self.settings * len(self.repeats) > MAX_TRIALS:
+            raise Refused(f"This sweep has {self.settings * len(self.repeats):,} trials; the limit is {MAX_TRIALS:,}.")
+
+    @classmethod
+    def of(cls, overrides: Sequence[Override]) -> "Plan":
+        start = compose([each for each in overrides if each.key == "config" and not isinstance(each.value, Swept)])
+        fixed = [each for each in overrides if each.key != "config" and not isinstance(each.value, Swept)]
+        space = dimensions(
+            overrides, compose([each for each in fixed if "." not in each.key or each.key.startswith("sweep.")], start)
+        )
+        seeds = next((each for each in space if each.key == "seed"), None)
+        if seeds and seeds.choices is None:
+            raise Refused("seed takes a list, such as 0,1,2, over which each setting is repeated.")
+        swept = {each.key for each in space}
+        fixed = [each for each in fixed if each.key not in swept]
+        plan = cls(
+            start,
+            fixed,
+            [each for each in space if each is not seeds],
+            seeds.choices or [] if seeds else [],
+            os.getcwd(),
+        )
+        if not space and not plan.options.folds:
+            raise Refused("There is nothing to sweep. Give a key several values, as in optim.lr=1e-3,1e-2.")
+        for each in space:
+            plan.check_values(each)
+        return plan
+
+    def config(self, setting: Setting) -> Config:
+        swept = [Override(key, value, origin="swept") for key, value in setting.items()]
+        with contextlib.chdir(self.cwd if os.path.isdir(self.cwd) else "."):
+            draft = compose([*self.fixed, *swept], self.start)
+            return validate(draft.resolved(), draft.origins)
+
+    def check_values(self, dimension: Dimension) -> None:
+        first = {each.key: each.at(0) for each in self.space}
+        count = min(len(dimension.choices or "abc"), 50)
+        for share in ((index + 0.382) / count for index in range(count)):
+            try:
+                self.config(first | {dimension.key: dimension.at(share)})
+            except Refused as refusal:
+                whole = dimension.interval and "whole number" in str(refusal)
+                raise Refused(f"{refusal}{' Write int(interval(low,high)).' if whole else ''}") from None
+
+    def identity(self, fingerprints: dict[str, dict[str, str]]) -> str:
+        """The same on every machine that runs this sweep on this data, wherever its files lie."""
+        values = {
+            k: v
+            for k, v in flatten(to_values(self.first))
+            if not k.startswith(("run", "loggers")) and os.sep not in str(v)
+        }
+        digests = [each["digest"] for each in fingerprints.values()]
+        defining = [values, [asdict(each) for each in self.space], self.repeats, self.metric, self.sampler, digests]
+        return hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()[:10]
+
+    def save(self, folder: Path, identity: str) -> None:
+        """Without the storage's password, or the keys that hold for one invocation."""
+        start = compose([], self.start)
+        left_out = (*TRANSIENT_KEYS, "sweep.storage")
+        for keys in (tuple(key.split(".")) for key in left_out):
+            if start.get(keys) is not None:
+                start.delete(keys)
+        own = [Override(f"sweep.{name}", value) for name, value in _saved_options(self.options).items()]
+        fixed = [each for each in self.fixed if each.key not in left_out and not each.key.startswith("sweep")]
+        saved = {
+            "format": FORMAT,
+            "identity": identity,
+            "metric": self.metric,
+            "keys": [each.key for each in self.space],
+            "start": {"values": start.values, "origins": start.origins, "folder": start.folder},
+            "fixed": [asdict(each) for each in [*fixed, *own]],
+            "space": [asdict(each) for each in self.space],
+            "seeds": self.seeds,
+            "cwd": self.cwd,
+        }
+        disk.write_json(folder / SWEEP_FILE, saved | {"signature": trust.sign(json.dumps(saved))})
+
+    @classmethod
+    def load(cls, folder: Path, overrides: Sequence[Override]) -> "Plan":
+        saved = read_sweep(folder)
+        signature = saved.pop("signature", None)
+        consents = any(each.key == "trust" and each.value is True for each in overrides)
+        if not consents and (signature is None or signature != trust.sign(json.dumps(saved))):
+            raise Refused(f"{folder} was not made by this user on this machine. If you trust its code, add trust=true.")
+        if refused := [each for each in overrides if each.key not in _CHANGEABLE]:
+            raise Refused(f"{refused[0].key} cannot change when a sweep resumes. These can: {', '.join(_CHANGEABLE)}.")
+        here = [Override("run.dir", str(folder.absolute())), Override("run.resume", True)]
+        moved = [
+            replace(each, value=os.path.abspath(each.value))
+            if each.key == "run.code" and isinstance(each.value, str)
+            else each
+            for each in overrides
+        ]
+        fixed = [*(Override(**each) for each in saved["fixed"]), *moved, *here]
+        return cls(
+            Draft(**saved["start"]), fixed, [Dimension(**each) for each in saved["space"]], saved["seeds"], saved["cwd"]
+        )
+
+
+def read_sweep(folder: Path) -> dict[str, Any]:
+    saved: dict[str, Any] = disk.read_json(folder / SWEEP_FILE)
+    check_format(saved.get("format", FORMAT), folder)
+    return saved
+
+
+def _saved_options(options: SweepConfig) -> dict[str, Any]:
+    values = asdict(options) | {"storage": options.storage and without_password(options.storage)}
+    del values["space"]
+    return values

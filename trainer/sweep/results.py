@@ -1,0 +1,65 @@
+"""A sweep's ranking, `results.csv` and `best.yaml`."""
+
+import csv
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainer import disk
+from trainer.config.saved import read_saved, to_yaml
+from trainer.config.settings import RunnerConfig
+from trainer.runs.folder import RunFolder
+from trainer.sweep.ledger import Entry
+from trainer.sweep.plan import Plan
+from trainer.sweep.trial import trial_folder
+
+
+def ranked(entries: list[Entry], plan: Plan, higher_is_better: bool) -> list[Entry]:
+    """Best first, by the mean validation score. Only a setting whose every repeat finished can come first."""
+
+    def standing(entry: Entry) -> tuple[int, float]:
+        mean, _ = entry.score(plan.metric)
+        tier = ("finished", "pruned", "paused", "failed").index(entry.status(len(plan.repeats)))
+        return (tier, -mean if higher_is_better else mean) if math.isfinite(mean) else (max(tier, 2), math.inf)
+
+    return sorted(entries, key=standing)
+
+
+def winner(ranking: list[Entry], plan: Plan) -> Entry | None:
+    finished = (each for each in ranking[:1] if each.status(len(plan.repeats)) == "finished")
+    return next((each for each in finished if math.isfinite(each.score(plan.metric)[0])), None)
+
+
+def write_table(folder: Path, plan: Plan, ranking: list[Entry]) -> None:
+    rows: list[dict[str, Any]] = []
+    for rank, entry in enumerate(ranking, start=1):
+        mean, spread = entry.score(plan.metric)
+        for repeat, keys in enumerate(plan.repeats):
+            outcome = entry.outcomes.get(str(repeat), {"status": "paused", "metrics": {}})
+            row = {"trial": entry.number * len(plan.repeats) + repeat, "status": outcome["status"]}
+            row |= {
+                key: json.dumps(value) if isinstance(value, list | dict | bool) else value
+                for key, value in (entry.setting | keys).items()
+            }
+            row |= outcome["metrics"] | {"rank": rank, "error": outcome.get("error", "").partition("\n")[0]}
+            rows.append(
+                row | ({"mean": mean if math.isfinite(mean) else None, "std": spread} if len(plan.repeats) > 1 else {})
+            )
+    columns = list(dict.fromkeys(name for row in rows for name in row)) or ["trial", "status"]
+    with disk.replacing(folder / "results.csv") as path, path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(disk.as_text_cell, columns))
+        for row in sorted(rows, key=lambda row: row["trial"]):
+            writer.writerow(disk.as_text_cell(row.get(name)) for name in columns)
+
+
+def write_best(folder: Path, plan: Plan, best: Entry) -> None:
+    """The first repeat's config, with the choices that affect its numbers fixed, and without its fold."""
+    run = RunFolder(trial_folder(folder, plan, best, 0))
+    config = read_saved(run.config_file) if run.holds_run() else plan.config(best.setting | plan.repeats[0])
+    chosen = best.outcomes["0"]["hardware"]
+    runner = RunnerConfig(*(chosen[name] for name in ("device", "replicas", "threads", "precision", "compile")))
+    data = replace(config.data, fold=None) if plan.options.folds else config.data
+    disk.write_text(folder / "best.yaml", to_yaml(replace(config, runner=runner, data=data)))

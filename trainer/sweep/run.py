@@ -1,0 +1,81 @@
+"""A sweep from start to finish. This process only imports and forks: were it to compute, its children could hang."""
+
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from trainer.errors import Failed, Refused, TrainerError, explain
+from trainer.runner.distributed import under_torchrun
+from trainer.runs.folder import is_sweep, locked, new_folder, refuse_if_taken
+from trainer.runs.result import Result
+from trainer.signals import stop_requests
+from trainer.sweep import results
+from trainer.sweep.display import Display
+from trainer.sweep.ledger import Ledger
+from trainer.sweep.plan import Plan, read_sweep
+from trainer.sweep.rehearsal import Findings, rehearse
+from trainer.sweep.scheduler import Scheduler
+from trainer.sweep.seats import seats
+from trainer.sweep.storage import open_database, open_journal, scrubbed
+
+
+def run(plan: Plan) -> Result:
+    if under_torchrun():
+        raise Refused("A sweep starts its own processes. To use several machines, give each the same sweep.storage.")
+    began = time.monotonic()
+    with Display(plan) as display, ExitStack() as held:
+        findings = rehearse(plan, display)
+        identity, places = plan.identity(findings.fingerprints), seats(plan, findings)
+        shared = open_database(plan.options.storage) if plan.options.storage else None
+        folder = _claim_folder(plan, identity, held)
+        try:
+            name = f"{plan.options.name or plan.first.run.name}-{identity}"
+            ledger = Ledger(plan, shared or open_journal(folder), name, findings.higher_is_better)
+            if (tried := len(ledger.entries())) > plan.settings and not ledger.is_shared:
+                raise Refused(f"sweep.trials cannot become {plan.settings}: this sweep has begun {tried} already.")
+            plan.save(folder, identity)
+            Result(folder).write()
+            display.begin(folder, findings.higher_is_better, len(places))
+            with stop_requests() as stop:
+                try:
+                    Scheduler(plan, folder, ledger, places, display).run(stop)
+                finally:
+                    with suppress(Exception):
+                        ledger.leave()
+                return _conclude(
+                    plan,
+                    Result(folder, seconds=time.monotonic() - began, signal=stop.signal),
+                    ledger,
+                    findings,
+                    display,
+                )
+        except TrainerError:
+            raise
+        except Exception as error:  # from the database, most likely
+            raise Failed(scrubbed(explain(error), plan.options.storage)) from None
+
+
+def _claim_folder(plan: Plan, identity: str, held: ExitStack) -> Path:
+    folder, is_shared = plan.first.run.dir or new_folder(plan.first.run.name), plan.options.storage is not None
+    if not is_shared:  # machines that share a database may share the folder too
+        held.enter_context(locked(folder))
+    if not (is_sweep(folder) and (plan.first.run.resume or is_shared)):
+        refuse_if_taken(folder)
+    elif read_sweep(folder)["identity"] != identity:
+        raise Refused(f"The sweep in {folder} began with another config or other data, so it cannot go on with this.")
+    return folder
+
+
+def _conclude(plan: Plan, result: Result, ledger: Ledger, findings: Findings, display: Display) -> Result:
+    ranking = results.ranked(ledger.entries(), plan, findings.higher_is_better)
+    best = results.winner(ranking, plan)
+    results.write_table(result.dir, plan, ranking)
+    if best:
+        results.write_best(result.dir, plan, best)
+        result.metrics = {plan.metric: best.score(plan.metric)[0]}
+    ended = sum(entry.status(len(plan.repeats)) != "paused" for entry in ranking)
+    is_over = ended >= plan.settings or (plan.is_open_ended and not result.signal)
+    result.status = "paused" if not is_over else "finished" if best else "failed"
+    result.write()
+    display.conclude(result, ranking, best)
+    return result

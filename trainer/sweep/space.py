@@ -1,0 +1,92 @@
+"""The keys that a sweep varies, and the values that each may take."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.draft import Draft, flatten
+from trainer.config.files import SearchPath
+from trainer.config.overrides import Override, Swept, parse_value
+from trainer.config.settings import MAX_TRIALS
+from trainer.errors import Refused
+
+Setting = dict[str, Any]  # a value for each swept key
+
+
+@dataclass(frozen=True)
+class Dimension:
+    key: str
+    choices: list[Any] | None = None
+    ordered: bool = False  # neighbouring choices are alike, as in a range
+    interval: list[float] | None = None  # two whole numbers make it an interval of whole numbers
+    log: bool = False
+
+    def at(self, share: float) -> Any:
+        """The value this far along, from 0 up to 1."""
+        if self.choices is not None:
+            return self.choices[int(share * len(self.choices))]
+        assert self.interval
+        low, high = self.interval
+        value = low * (high / low) ** share if self.log else low + (high - low) * share
+        return round(value) if isinstance(low, int) else value
+
+
+def dimensions(overrides: Sequence[Override], draft: Draft) -> list[Dimension]:
+    """From `sweep.space` in the config, and then from the command line, which wins key by key."""
+    written = draft.get(("sweep", "space")) or {}
+    if not isinstance(written, dict):
+        raise Refused("sweep.space: expected keys with the values to try, as in `optim.lr: [1e-3, 1e-2]`.")
+    swept = {key: parse_value(key, value) if isinstance(value, str) else value for key, value in flatten(written)}
+    for each in overrides:
+        swept.pop(each.key, None)
+        if isinstance(each.value, Swept):
+            swept[each.key] = each.value
+    if fixed := [key for key in swept if key.startswith(("sweep.", "run.")) or key == "config"]:
+        raise Refused(f"{fixed[0]} takes one value for the whole sweep.")
+    return [_dimension(key, value, draft.search) for key, value in swept.items()]
+
+
+def grid_size(space: Sequence[Dimension]) -> int | None:
+    """None if some dimension is an interval."""
+    return None if any(each.interval for each in space) else math.prod(len(each.choices or ()) for each in space)
+
+
+def grid_point(space: Sequence[Dimension], number: int) -> Setting:
+    """The last key changes fastest."""
+    setting = {}
+    for each in reversed(space):
+        assert each.choices
+        number, index = divmod(number, len(each.choices))
+        setting[each.key] = each.choices[index]
+    return dict(reversed(setting.items()))
+
+
+def _dimension(key: str, value: Any, search: SearchPath) -> Dimension:
+    if not isinstance(value, Swept):
+        return _choices(key, value if isinstance(value, list) else [value])
+    from hydra.core.override_parser.types import Glob
+
+    parsed, sweep = value.parsed, value.parsed.value()
+    if isinstance(sweep, Glob):
+        return _choices(key, sweep.filter(list(search.options(key))))
+    if not parsed.is_interval_sweep():
+        values = list(itertools.islice(parsed.sweep_iterator(_unquoted), MAX_TRIALS + 1))
+        return _choices(key, values, ordered=parsed.is_range_sweep())
+    log = "log" in sweep.tags
+    if not (math.isfinite(sweep.end - sweep.start) and (0 if log else -math.inf) < sweep.start < sweep.end):
+        raise Refused(f"{key}={value.expression}: the interval must go from low to high{', above zero' * log}.")
+    return Dimension(key, interval=[sweep.start, sweep.end], log=log)
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unquoted(child) for name, child in value.items()}
+    return list(map(_unquoted, value)) if isinstance(value, list) else getattr(value, "text", value)
+
+
+def _choices(key: str, values: list[Any], ordered: bool = False) -> Dimension:
+    if not 0 < len(values) <= MAX_TRIALS:
+        raise Refused(f"{key} must have at least one value to try, and at most the limit of {MAX_TRIALS:,}.")
+    return Dimension(key, list({repr(value): value for value in values}.values()), ordered)
