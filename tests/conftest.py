@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -32,3 +33,22 @@ def cli(tmp_path, monkeypatch):
     command = Cli(tmp_path)
     yield command
     command.kill_leftovers()
+
+
+@pytest.fixture
+def tiny_pretrained(cli):
+    """Folders in the hub's layout, `tiny_images` and `tiny_text`, with random weights."""
+    import transformers
+
+    from trainer.data.tokenizer import fit
+
+    transformers.set_seed(0)
+    images = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(images).save_pretrained("tiny_images")
+    settings = {"size": {"height": 16, "width": 16}, "image_mean": [0.4] * 3, "image_std": [0.2] * 3}
+    Path("tiny_images/preprocessor_config.json").write_text(json.dumps(settings))
+    text = transformers.BertConfig(
+        vocab_size=300, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
+    )
+    transformers.BertModel(text).save_pretrained("tiny_text")
+    Path("tiny_text/tokenizer.json").write_text(json.dumps(fit("bpe", 300, ["so fine so grim " * 9])["subwords"]))

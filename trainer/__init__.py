@@ -13,6 +13,7 @@ _PUBLIC = {
     "Refused": "trainer.errors",
     "Failed": "trainer.errors",
     "Schema": "trainer.schema",
+    "Members": "trainer.schema",
     "Batch": "trainer.data.batch",
     "Padded": "trainer.data.batch",
     "Task": "trainer.tasks.task",

@@ -10,6 +10,8 @@ from typing import Any
 
 from trainer.errors import Failed, Refused
 
+FORMULA, NUMBER = r"^(\s*[=+@-]|[\t\r])", r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -53,5 +55,4 @@ def sync(path: Path) -> None:
 
 def as_text_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula, marked as text. Numbers stay as they are."""
-    risky = isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) and not re.fullmatch(r"[+-]?[\d.]+", value)
-    return f"'{value}" if risky else value
+    return f"'{value}" if isinstance(value, str) and re.match(FORMULA, value) and not re.match(NUMBER, value) else value

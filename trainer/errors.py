@@ -27,7 +27,7 @@ class Failed(TrainerError):
 def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(set(valid))
-    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    by_lower_case = {candidate.lower(): candidate for candidate in reversed(names)}
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5):
         return f"Did you mean {prefix}{by_lower_case[nearest[0]]}?"
     return f"Valid here: {abridge(names, 30)}." if names else "Nothing can be set here."
@@ -40,9 +40,13 @@ def abridge(values: Iterable[object], most: int = 12) -> str:
 
 def user_frames(error: BaseException) -> str:
     """The part of the traceback that lies in the user's own files; empty if none does."""
-    libraries = (str(Path(__file__).parent), "<", *(sysconfig.get_path(p) for p in ("stdlib", "purelib", "platlib")))
+    libraries = (str(Path(__file__).parent), *(sysconfig.get_path(p) for p in ("stdlib", "purelib", "platlib")))
     frames = traceback.extract_tb(error.__traceback__)
-    return "".join(traceback.format_list([frame for frame in frames if not frame.filename.startswith(libraries)]))
+    return "".join(
+        traceback.format_list(
+            [frame for frame in frames if frame.filename.endswith(".py") and not frame.filename.startswith(libraries)]
+        )
+    )
 
 
 def explain(error: BaseException) -> str:

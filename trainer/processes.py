@@ -8,6 +8,10 @@ import threading
 from typing import NoReturn
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def die_with_parent() -> None:
     """End this process as soon as its parent is gone, even if that was killed outright."""
 

@@ -1,8 +1,9 @@
 """What one sample looks like. Models are sized from this, and batches are checked against it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,23 @@ class Field:
     multi_label: bool = False  # one yes or no for each class, in place of a class index
     vocab_size: int | None = None
     divisor: float = 1.0  # stored values are divided by this
+    columns: tuple[str, ...] = ()  # the table columns that the first values along the last dimension come from
+    mean: tuple[float, ...] = ()  # over the training split: of each value, or the share of each class
+    scale: tuple[float, ...] = ()  # standard deviations, where the model is to work in those and not in raw units
+    bins: tuple[tuple[float, ...], ...] = ()  # for each of `columns`, edges that divide its training values evenly
+
+    def admits(self, shape: Sequence[int | None]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            own in (None, size) for own, size in zip(self.shape, shape, strict=True)
+        )
+
+    def image_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width, in whichever order they are stored."""
+        sizes = [size for size in self.shape if size]
+        if len(sizes) not in (2, 3) or self.is_variable:
+            raise ValueError(f"it takes images of a fixed size, but the input is {self}")
+        channels = 1 if len(sizes) == 2 else sizes.pop(-1 if self.dims[-1] == "channel" else 0)
+        return channels, sizes[0], sizes[1]
 
     @property
     def is_variable(self) -> bool:
@@ -29,7 +47,14 @@ class Field:
     def __str__(self) -> str:
         sizes = (f"{dim}={'any' if size is None else size}" for dim, size in zip(self.dims, self.shape, strict=True))
         meaning = f", {len(self.classes)} {'labels' if self.multi_label else 'classes'}" if self.classes else ""
+        meaning = f", {self.vocab_size:,} tokens" if self.vocab_size and self.dims == ("length",) else meaning
         return f"{self.dtype} [{', '.join(('batch', *sizes))}]{meaning}"
+
+
+class Members(NamedTuple):
+    """What an ensemble returns in training: outputs [members, batch, ...], each of which is trained on its own loss."""
+
+    outputs: Any
 
 
 def name_dims(shape: tuple[int | None, ...], image: bool) -> tuple[str, ...]:
@@ -59,7 +84,7 @@ class Schema:
     def model_sizes(self) -> dict[str, Any]:
         """Constructor arguments that the data settles; None where this data has no such size."""
         first, target = self.input, self.target
-        classes = len(target.classes) if target and target.classes else None
+        classes = (len(target.classes or ()) or target.vocab_size) if target else None
         sizes = dict(zip(first.dims, first.shape, strict=True))
         return {
             "schema": self,
@@ -83,9 +108,11 @@ class Schema:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
         def field(values: dict[str, Any]) -> Field:
-            restored: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
-            return Field(**restored)
+            return Field(**{key: frozen(value) for key, value in values.items()})
 
         inputs = {name: field(values) for name, values in saved["inputs"].items()}
         return cls(inputs, saved["target"] and field(saved["target"]), saved["call"])

@@ -32,8 +32,8 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), self.lr)
 
 
-def fit(model, epochs, loaders, replicas=1, lr=1e-3, folder="out", strategy="auto"):
-    trainer = lightning.Trainer(
+def make_trainer(epochs, replicas=1, folder="out", strategy="auto"):
+    return lightning.Trainer(
         accelerator="cpu",
         devices=replicas,
         strategy=strategy,
@@ -44,6 +44,10 @@ def fit(model, epochs, loaders, replicas=1, lr=1e-3, folder="out", strategy="aut
         enable_model_summary=False,
         num_sanity_val_steps=0,
     )
+
+
+def fit(model, epochs, loaders, replicas=1, lr=1e-3, **options):
+    trainer = make_trainer(epochs, replicas, **options)
     trainer.fit(Classifier(model, lr), loaders["train"], loaders["val"])
     print("accuracy", trainer.test(dataloaders=loaders["test"], ckpt_path="best", verbose=False)[0]["accuracy"])
 

@@ -1,12 +1,19 @@
 """The benchmark's rows. In each, the first side is trainer; a side with several commands is timed at its fastest."""
 
 import gzip
+import subprocess
+import tarfile
 from pathlib import Path
 
 import numpy as np
 
 HERE = Path(__file__).parent
 DIGITS = f"data.path=train.npz data.val_path=val.npz data.test_path=test.npz run.code={HERE} task.metrics=[accuracy]"
+DATA = HERE.parents[2] / "shared/data"
+FLIGHTS = (
+    f"data=table data.path=flights.csv data.target=delay data.batch_size=1024 train.epochs=1 run.code={HERE} "
+    "model._target_=nets.small_mlp"
+)
 WORKERS = (0, 1, 2)
 
 
@@ -56,6 +63,46 @@ def eight_trials():
     }
 
 
+def write_flights(folder, copies=1):
+    """Three million US flights (Bureau of Transportation Statistics), from the npm package vega-datasets."""
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    subprocess.run(["npm", "pack", "--silent", "vega-datasets@3.2.1"], cwd=folder, check=True, capture_output=True)
+    with tarfile.open(folder / "vega-datasets-3.2.1.tgz") as archive:
+        table = pyarrow.parquet.read_table(archive.extractfile("package/data/flights-3m.parquet"))
+    table = table.set_column(0, "date", table["date"].cast("timestamp[s]"))
+    pyarrow.csv.write_csv(
+        pyarrow.concat_tables([table] * copies), folder / "flights.csv", pyarrow.csv.WriteOptions(quoting_style="none")
+    )
+
+
+def unpack(name):
+    def prepare(folder):
+        with tarfile.open(DATA / f"images/{name}.tar.gz") as archive:
+            archive.extractall(folder / name, filter="data")
+        if (inner := folder / name / name).exists():
+            inner.rename(folder / "inner")
+            (folder / "inner").replace(folder / name)
+
+    return prepare
+
+
+def flights():
+    return {
+        "trainer": fit(FLIGHTS),
+        "Lightning, csv module": [f"{HERE}/peer_files.py flights csv {n}" for n in (0, 2)],
+        "Lightning, pandas": [f"{HERE}/peer_files.py flights pandas {n}" for n in (0, 2)],
+    }
+
+
+def pictures(name, side):
+    options = (
+        f"data=images data.path={name} data.flip=true data.shift=0.07 model._target_=nets.small_cnn run.code={HERE}"
+    )
+    return {"trainer": fit(options), "Lightning, Pillow": [f"{HERE}/peer_files.py {name} {side} {n}" for n in (0, 2)]}
+
+
 ROWS = {
     "mlp": (write_digits, one_process("mlp", 10)),
     "cnn": (write_digits, one_process("cnn", 2)),
@@ -66,4 +113,7 @@ ROWS = {
     "mlp-replicas": (write_digits, two_replicas("mlp", 10)),
     "cnn-replicas": (write_digits, two_replicas("cnn", 2)),
     "sweep": (write_digits, eight_trials()),
+    "flights": (write_flights, flights()),
+    "photos": (unpack("ants_bees"), pictures("ants_bees", 96)),
+    "cifar": (unpack("cifar10"), pictures("cifar10", 32)),
 }

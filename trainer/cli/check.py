@@ -21,13 +21,13 @@ def run_check(arguments: Arguments) -> int:
     for text in notices:
         terminal.notice(text)
     runner = Runner(choose(config.runner), Group())
-    with runner.tuned():
-        assembly = assemble(with_every_default(config), runner, terminal.notice)
+    with terminal, runner.tuned():
+        assembly = assemble(with_every_default(config), runner, terminal)
         assembly.config = settle_rate(assembly, terminal.notice)
         session = Session(assembly)
 
     terminal.console.print(plain(to_yaml(session.config)), soft_wrap=True)
-    terminal.show_facts(facts(session))
+    terminal.show_facts(facts(session), assembly.data.details)
     layers = table("layer", "type", "output", "parameters", right=1)
     for layer in session.assembly.layers:
         layers.add_row(*map(plain, (layer.name, layer.kind, layer.output, f"{layer.parameters:,}")))

@@ -24,15 +24,27 @@ VERBS = {
     "check": Verb("check", "config=NAME_OR_FILE [key=value ...]", "Build everything and try one batch. Writes no run."),
     "resume": Verb("train", "[DIR] [key=value ...]", "Continue a run or sweep; by default the newest unfinished one."),
     "sweep": Verb("train", "config=... key=a,b key=interval(x,y)", "Run many trials and rank them. Also `fit -m`."),
+    "eval": Verb(
+        "use", "RUN [FILE ...] [checkpoint=best|last|STEP] [out=FILE.json]", "Score the test split or other files."
+    ),
+    "predict": Verb(
+        "use", "RUN INPUT ... [out=FILE] [keep=[COLUMN]] | RUN prompt=TEXT", "Predict raw files, or continue a text."
+    ),
+    "export": Verb(
+        "export", "RUN format=safetensors|pt2|onnx out=PATH", "Write a model that loads without this package."
+    ),
     "runs": Verb("review", "[DIR]", "A table of runs, with the keys that differ."),
     "report": Verb("review", "DIR ... [out=FILE]", "One HTML page with plots, for runs or a sweep."),
     "init": Verb("configs", "NAME", "Write a starter config and model file to edit."),
+    "cache": Verb("cache", "[clear]", "List or empty the cache of decoded data."),
     "list": Verb("configs", "", "List the configs and each group's options."),
 }
 
 _EXAMPLES = """Examples:
   trainer fit config=mnist
   trainer fit config=mnist model=mlp optim=sgd optim.lr=0.1 optim.momentum=0.9
+  trainer fit config=table data.path=titanic.csv data.target=Survived
+  trainer fit config=images data.path=photos/
   trainer fit data.path=train.npz model._target_=nets.Mlp train.epochs=3
   trainer sweep config=mnist 'optim.lr=tag(log,interval(1e-4,1e-1))' sweep.trials=30
   trainer resume runs/mnist/20270102-093000 train.epochs=10

@@ -7,7 +7,7 @@ from trainer import disk
 from trainer.cli.arguments import Arguments
 from trainer.errors import Refused
 from trainer.report.summary import summarise, table_rows
-from trainer.report.text import console, harmless, plain, short, table
+from trainer.report.text import console, harmless, rows_table, short
 from trainer.runs.folder import RUNS, find_runs, is_sweep
 from trainer.sweep.plan import read_sweep
 
@@ -15,11 +15,7 @@ from trainer.sweep.plan import read_sweep
 def run_runs(arguments: Arguments) -> int:
     if arguments.overrides:
         raise Refused("`trainer runs` takes folders only.")
-    rows = table_rows(summarise(_find(arguments.paths or [RUNS], into_sweeps=False)))
-    listing = table(*rows[0])
-    for row in rows:
-        listing.add_row(*map(plain, row.values()))
-    console().print(listing)
+    console().print(rows_table(table_rows(summarise(_find(arguments.paths or [RUNS], into_sweeps=False)))))
     return 0
 
 

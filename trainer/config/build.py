@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
 from trainer.config.coerce import Mismatch, coerce, complaint
@@ -81,12 +82,16 @@ def checked_arguments(component: Component) -> dict[str, Any]:
 
 
 def with_defaults(component: Component) -> Component:
-    """One of our classes with its defaults written out, so that a saved run does not depend on them."""
-    if not component.target.startswith("trainer."):
-        return component
+    """The component checked, with its paths absolute and, for one of our classes, with its defaults written out.
+
+    A saved run then depends neither on the working directory nor on the defaults of a later release.
+    """
+    paths = {name: str(value) for name, value in checked_arguments(component).items() if isinstance(value, Path)}
     defaults = {name: each.default for name, each in parameters(locate(component)).items()}
     spelled = {name: value for name, value in defaults.items() if isinstance(value, int | float | str | tuple)}
-    return replace(component, args=spelled | component.args)
+    return replace(
+        component, args=(spelled if component.target.startswith("trainer.") else {}) | component.args | paths
+    )
 
 
 @functools.cache

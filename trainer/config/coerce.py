@@ -39,6 +39,10 @@ class Seconds(float):
     """A length of time, written as `90`, `90s`, `15m`, `1h30m` or `1:30:00`."""
 
 
+class Bytes(int):
+    """An amount of memory, written as `512MB` or `2GiB`."""
+
+
 def coerce(value: Any, annotation: Any) -> Any:
     """The value as the annotation's type. A type that a config cannot spell accepts anything."""
     origin, args = get_origin(annotation), get_args(annotation)
@@ -55,10 +59,14 @@ def coerce(value: Any, annotation: Any) -> Any:
         return value
     if (origin or annotation) in _SEQUENCES:
         return _coerce_sequence(value, origin or annotation, args)
-    if (origin or annotation) is dict and not isinstance(value, dict):
-        raise Mismatch
+    if (origin or annotation) is dict:
+        if not isinstance(value, dict):
+            raise Mismatch
+        return {key: coerce(item, args[1] if args else Any) for key, item in value.items()}
     if annotation is Seconds:
         return _seconds(value)
+    if annotation is Bytes:
+        return _bytes(value)
     if annotation is types.NoneType and value is not None:
         raise Mismatch
     return _coerce_scalar(value, annotation) if annotation in tuple(_SCALARS) else value
@@ -123,6 +131,12 @@ def _seconds(value: Any) -> float:
     return sum(float(amount or 0) * unit for amount, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
+def _bytes(value: Any) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d*)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())):
+        raise Mismatch
+    return max(1, round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")))
+
+
 def _words(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return [word for word in get_args(annotation) if isinstance(word, str)]
@@ -141,5 +155,8 @@ def _describe(annotation: Any) -> str:
     if (origin or annotation) in _SEQUENCES:
         length = f" of {len(args)}" if origin is tuple and args and Ellipsis not in args else ""
         return f"a list{length}" + (f" (each {_describe(args[0])})" if args and _describe(args[0]) else "")
+    if origin is dict and _describe(args[1]):
+        return f"a mapping (each value {_describe(args[1])})"
     named = {**_SCALARS, types.NoneType: "null", dict: "a mapping", Seconds: "a duration such as 90s, 15m or 2h"}
+    named[Bytes] = "a size such as 512MB"
     return next((words for kind, words in named.items() if kind is (origin or annotation)), "")

@@ -97,7 +97,7 @@ class _Composer:
 
     def _apply(self, prefix: Keys, values: dict[str, Any], origin: Callable[[Keys], str]) -> None:
         layer = Draft()
-        layer.merge(("layer", *prefix), values, lambda _: "")
+        layer.merge(("layer", *prefix), {k: v for k, v in values.items() if "train" in (*prefix, k)}, lambda _: "")
         self._settle_length({keys: layer.get(("layer", *keys)) for keys in _LENGTHS}, origin(_LENGTHS[1]))
         for name, value in values.items():
             if not prefix and name in DEFAULT_OPTIONS and isinstance(value, str):

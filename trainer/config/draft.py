@@ -15,6 +15,7 @@ from trainer.errors import Refused
 
 Keys = tuple[str, ...]
 
+_MAPPINGS = (("data", "types"), ("data", "labels"))  # their keys are the user's own columns and labels
 _SLOT_KEYS = {
     name: {each.name for each in fields(slot) if not each.metadata.get("follows_target")}
     for name, slot in get_type_hints(Config).items()
@@ -44,7 +45,7 @@ class Draft:
 
     def merge(self, keys: Keys, value: Any, origin: Callable[[Keys], str]) -> None:
         """Lay a value over what is there: a mapping key by key, anything else whole."""
-        if not isinstance(value, dict):
+        if not isinstance(value, dict) or keys in _MAPPINGS:
             self._set(keys, value, origin(keys))
             return
         if not isinstance(self.get(keys), dict):

@@ -14,7 +14,9 @@ from trainer.config.settings import Config
 from trainer.errors import Refused, suggest
 
 # Classes only, and no deeper than this: a longer name could walk from a module's imports to any function.
-_STOCK = re.compile(r"(trainer\.(data|models|optim|tasks)\.[a-z_]+|torch\.(nn|optim|optim\.lr_scheduler))\.[A-Z]\w*")
+_STOCK = re.compile(
+    r"(trainer\.(data|data\.table|models|optim|tasks|training)\.[a-z_]+|torch\.(nn|optim|optim\.lr_scheduler))\.[A-Z]\w*"
+)
 _STOCK_MODULES = ("trainer.", "torch.nn.modules.", "torch.optim")
 _BUILDABLE = {"Module", "Optimizer", "LRScheduler", "Source", "Task", "Schedule"}
 

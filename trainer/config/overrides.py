@@ -1,5 +1,6 @@
 """`key=value` arguments, in Hydra's override grammar."""
 
+import csv
 import json
 import os
 import re
@@ -10,8 +11,11 @@ from trainer.config.files import MAX_DEPTH
 from trainer.errors import Refused
 
 _ARGUMENT = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./-]*)(?:=(.*))?", re.DOTALL)
-# Paths, names and URLs hold commas, brackets and spaces of their own.
-_LITERAL_KEY = re.compile(r"config|out|run\.(name|code)|sweep\.storage|.*[._](path|dir|root|file|folder|uri)")
+# Paths, columns, names and URLs hold commas, brackets and spaces of their own.
+_PATH_KEY = re.compile(r"config|out|run\.code|model\.weights|task\.teacher|.*[._](path|dir|root|file|folder)")
+_NAME_KEY = re.compile(
+    r"keep|run\.name|sweep\.(storage|name)|data\.(target|ignore|names|column|time|split|separator|sheet)"
+)
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,17 @@ def parse(argument: str) -> Override:
 
 
 def parse_value(key: str, text: str) -> Any:
-    if _LITERAL_KEY.fullmatch(key):
-        if os.path.exists(text):
-            return escape(text)
-        if not re.fullmatch(r"""null|\[.*\]|choice\(.*\)|'.*'|".*\"""", text):
-            return text
+    if key == "prompt" or (_PATH_KEY.fullmatch(key) and os.path.exists(text)):
+        return escape(text)
+    if key in ("data.types", "data.labels") and re.fullmatch(r"\{.*\}", text):
+        pairs = (item.rpartition(":") for item in _items(text[1:-1]))
+        return {name.strip(" '\""): escape(value.strip(" '\"")) for name, _, value in pairs}
+    if _NAME_KEY.fullmatch(key) and re.fullmatch(r"\[.*\]", text):
+        return [escape(item) for item in _items(text[1:-1])]
+    if (_PATH_KEY.fullmatch(key) or _NAME_KEY.fullmatch(key)) and not re.fullmatch(
+        r"""null|\[.*\]|choice\(.*\)|'.*'|".*\"""", text
+    ):
+        return text if _PATH_KEY.fullmatch(key) or key == "sweep.storage" else escape(text)
     if max(text.count("["), text.count("{"), text.count("(")) > 8 * MAX_DEPTH:
         raise Refused(f"{key} (on the command line) holds more than the limit of {8 * MAX_DEPTH} brackets.")
     return _parse_with_hydra(key, text)
@@ -78,6 +88,11 @@ def escape(text: str) -> str:
 
 def unescape(text: str) -> str:
     return re.sub(r"(\\*)\1\\\$\{", lambda match: match[1] + "${", text)
+
+
+def _items(text: str) -> list[str]:
+    """Names between commas. One that holds a comma goes in double quotes, as in a CSV file."""
+    return [item.strip().strip("'") for item in next(csv.reader([text], skipinitialspace=True), [])]
 
 
 def _parse_with_hydra(key: str, text: str) -> Any:

@@ -1,7 +1,7 @@
 """A `Config` as plain values and as the YAML that a run keeps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,23 @@ def read_saved(path: Path, overrides: Sequence[Override] = ()) -> Config:
     draft.origins = {".".join(keys): file.origin(keys) for keys in file.lines}
     draft = compose(overrides, start=draft)
     return validate(draft.resolved(), draft.origins)
+
+
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    """The config with these `section.key` values, which are taken to be valid."""
+    if values.keys() & {"train.epochs", "train.steps"}:
+        values = {"train.epochs": None, "train.steps": None} | values
+    for key, value in values.items():
+        name, _, setting = key.partition(".")
+        section = getattr(config, name)
+        if setting in setting_names(section):
+            section = replace(section, **{setting: value})
+        else:
+            section = replace(
+                section, component=replace(section.component, args=section.component.args | {setting: value})
+            )
+        config = replace(config, **{name: section})
+    return config
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from trainer.config.coerce import Seconds, Within
+from trainer.config.coerce import Bytes, Seconds, Within
 from trainer.config.component import Component
 
 Auto = Literal["auto"]
@@ -38,6 +38,12 @@ class DataConfig(Slot):
     fold: tuple[Count, Count] | None = None  # [2, 5] validates on the second of five folds
     batch_size: Count = 64
     workers: Literal["auto", 0] | Parallelism = "auto"
+    memory_limit: Bytes | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig(Slot):
+    weights: Path | None = None  # a run or a safetensors file to start from
 
 
 @dataclass(frozen=True)
@@ -126,11 +132,12 @@ class SweepConfig:
 @dataclass(frozen=True)
 class Config:
     data: DataConfig
-    model: Slot
+    model: ModelConfig
     task: TaskConfig
     optim: OptimConfig
     schedule: ScheduleConfig
     seed: Index = 0
+    recipe: Literal["table", "images", "text", "series", "pretrained"] | None = None
     train: TrainConfig = TrainConfig()
     runner: RunnerConfig = RunnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

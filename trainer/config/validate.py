@@ -89,7 +89,9 @@ class _Validator:
 
 def _is_path(text: str, key: str) -> bool:
     """Whether an argument of the user's class means a file, and is not just a word such as `train`."""
-    named_like_one = re.search(r"(path|root|dir|directory|folder|file)s?(\.\d+)?$", key)
+    if re.match(r"data\.(target|ignore|names|time|column|split|missing|labels|separator)\b", key):
+        return False
+    named_like_one = re.search(r"(path|root|dir|directory|folder|file)s?(\.\d+)?$|^model\.name$|^data\.tokenizer$", key)
     return bool(named_like_one or re.search(r"\w\.\w+$|\w/|/\w", text)) and os.path.exists(text)
 
 

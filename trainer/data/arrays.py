@@ -1,19 +1,20 @@
 """`data=arrays`: inputs and targets that are already arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from trainer.data import array_files
-from trainer.data.files import PATH_KEYS, fingerprint, split_paths
-from trainer.data.order import Holdout
-from trainer.data.resident import ResidentSplit
-from trainer.data.source import Data, Request, Source, Split, TargetKind
-from trainer.data.targets import describe_target, encode_classes
+from trainer.data import array_files, cache, files
+from trainer.data.batch import Batch
+from trainer.data.gathered import ArraySplit, arrange, as_tensor, present
+from trainer.data.source import Data, Inputs, Request, Source, Split, TargetKind
+from trainer.data.splitting import Holdout
+from trainer.data.targets import describe_target, encode_target, with_statistics
 from trainer.errors import Refused, abridge, suggest
 from trainer.schema import Field, Schema, name_dims
 
@@ -40,53 +41,75 @@ class Arrays(Source):
     val_fraction: ClassVar[float] = 0.1
 
     def load(self, request: Request) -> Data:
-        files = {split: array_files.list_files(paths) for split, paths in self.paths(request).items()}
-        parts = self._read_parts(files)
-        schema = self._describe(parts["train"], request.target_kind)
+        paths = {split: array_files.list_files(each) for split, each in self.paths(request).items()}
+        parts = self._read_parts(paths, request.target_kind)
+        train = parts["train"]
+        schema = self._describe(train, request.target_kind)
         assert schema.target
-        targets = {split: _encode_target(part, schema.target) for split, part in parts.items()}
-        for part in parts.values():
-            check_inputs(part.inputs, schema, part.where)
+        splits: dict[str, Split] = {split: _as_split(part, schema) for split, part in parts.items() if split != "train"}
+        _check_inputs(train.inputs, schema, train.where)
+        targets = encode_target(train.target, schema.target, train.where)
 
         holdout = Holdout.of(request.config, set(parts), val=self.val_fraction, test=0.1)
-        labels = targets["train"] if schema.target.classes and targets["train"].ndim == 1 else None
-        rows = holdout.random(len(targets["train"]), request.seed, labels)
-        splits: dict[str, Split] = {
-            split: ResidentSplit(parts["train"].inputs, targets["train"], chosen) for split, chosen in rows.items()
-        }
-        splits |= {split: ResidentSplit(parts[split].inputs, targets[split]) for split in parts if split != "train"}
+        rows = holdout.random(
+            len(targets), request.seed, targets.__getitem__ if schema.target.classes and targets.ndim == 1 else None
+        )
+        splits |= {split: ArraySplit(train.inputs, targets, chosen) for split, chosen in rows.items()}
+        target = with_statistics(schema.target, targets.__getitem__, rows["train"], standardise=False)
+        schema = replace(schema, inputs=_with_vocabularies(schema.inputs, list(parts.values())), target=target)
+        return Data(schema, splits, files.fingerprints(paths), _integers_as_floats(schema))
 
-        schema = replace(schema, inputs=_with_vocabularies(schema.inputs, list(parts.values())))
-        fingerprints = {f"data.{PATH_KEYS[split]}": fingerprint(paths) for split, paths in files.items()}
-        return Data(schema, splits, fingerprints, _integers_as_floats(schema))
+    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+        return _as_split(self._read_parts({"test": array_files.list_files(paths)}, request.target_kind)["test"], schema)
+
+    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+        named = self if schema.call == "single" else Arrays(list(schema.inputs))
+        part = named._read_parts({"test": array_files.list_files(paths)}, "unused")["test"]
+        inputs = _check_inputs(part.inputs, schema, part.where)
+        stride = max(1, 2**22 // sum(array[0].size for array in inputs.values()))
+        for start in range(0, len(part.target), stride):
+            pieces = [
+                present(as_tensor(inputs[name][start : start + stride].copy()), field, torch.float32)
+                for name, field in schema.inputs.items()
+            ]
+            cache.release(inputs.values())
+            yield Inputs(Batch(arrange(pieces, schema), None, len(pieces[0])), {})
 
     def paths(self, request: Request) -> dict[str, list[Path]]:
-        return split_paths(request.config)
+        return files.split_paths(request.config)
 
-    def _read_parts(self, files: dict[str, list[Path]]) -> dict[str, _Part]:
+    def _read_parts(self, paths: dict[str, list[Path]], kind: TargetKind) -> dict[str, _Part]:
         parts = {}
-        for split, paths in files.items():  # training first, so that a split's own path wins over a name inside it
-            found = array_files.read_splits(paths)
+        for split, each in paths.items():  # training first, so that a split's own path wins over a name inside it
+            found = array_files.read_splits(each)
             unnamed = found.pop(None, {})
             if split not in found and not unnamed and len(found) == 1:
                 unnamed = found.popitem()[1]
             found[split] = unnamed | found.get(split, {})
             for name, arrays in found.items():
                 if name and (split == "train" or name == split):
-                    parts[name] = self._pick(arrays, abridge(paths, 2) + ("" if name == split else f" ({name})"))
+                    parts[name] = self._pick(arrays, abridge(each, 2) + ("" if name == split else f" ({name})"), kind)
         return parts
 
-    def _pick(self, arrays: dict[str, NDArray[Any]], where: str) -> _Part:
+    def _pick(self, arrays: dict[str, NDArray[Any]], where: str, kind: TargetKind) -> _Part:
         names = self.input if isinstance(self.input, list) else [self.input]
+        if kind == "unused" and len(arrays) == len(names) == 1:
+            arrays = {names[0] or "x": next(iter(arrays.values()))}  # whatever it is called
         inputs = {name or "input": _named(arrays, name, _INPUT_NAMES, "data.input", where) for name in names}
-        target = _named(arrays, self.target, _TARGET_NAMES, "data.target", where)
+        first = next(iter(inputs.values()))
+        target = (
+            np.zeros(first.shape[:1], np.float32)
+            if kind == "unused"
+            else _named(arrays, self.target, _TARGET_NAMES, "data.target", where)
+        )
         lengths = {name: array.shape[:1] for name, array in (inputs | {"target": target}).items()}
         if len(set(lengths.values())) > 1 or target.ndim == 0 or target.size == 0:
             found = ", ".join(f"{name} has {length[0] if length else 0}" for name, length in lengths.items())
             raise Refused(f"{where}: each array needs one row for every sample, and at least one, but {found}.")
         _check_finite(target, "the target", where)
-        inputs = {name: array[:, None] if array.ndim == 1 else array for name, array in inputs.items()}
-        return _Part(where, inputs, target)
+        return _Part(
+            where, {name: array[:, None] if array.ndim == 1 else array for name, array in inputs.items()}, target
+        )
 
     def _describe(self, part: _Part, kind: TargetKind) -> Schema:
         inputs = {name: _describe_input(array) for name, array in part.inputs.items()}
@@ -99,23 +122,35 @@ class Arrays(Source):
             one_hot = bool((part.target.sum(1) == 1).all())
             several = Field(("labels",), target.shape, "float32", columns, multi_label=True)
             target = Field((), (), "int64", columns) if one_hot else several
+        elif kind == "tokens" and target.classes:
+            target = Field(("length",), target.shape, "int64", vocab_size=int(part.target.max()) + 1)
         return Schema(inputs, target, "keyword" if isinstance(self.input, list) else "single")
 
 
-def check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -> None:
-    for name, field in schema.inputs.items():
-        array = inputs[name]
+def _as_split(part: _Part, schema: Schema) -> ArraySplit:
+    assert schema.target
+    return ArraySplit(
+        _check_inputs(part.inputs, schema, part.where), encode_target(part.target, schema.target, part.where)
+    )
+
+
+def _check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -> dict[str, NDArray[Any]]:
+    """The arrays in the schema's shapes, from which they may differ by a channel of one."""
+    checked = {}
+    for array, (name, field) in zip(inputs.values(), schema.inputs.items(), strict=True):
         if array.dtype.kind not in "fiub" or array.size == 0:
             raise Refused(f"{where}: {name} must hold numbers, but it is {array.dtype} {list(array.shape)}.")
-        found = _describe_input(array)
+        checked[name] = array[:, None] if (1, *array.shape[1:]) == field.shape else array
+        found = _describe_input(checked[name])
         same_type = found.divisor == field.divisor and (field.dtype == "float32" or found.dtype == field.dtype)
-        if found.shape != field.shape or not same_type:
+        if not same_type or not field.admits(found.shape):
             stored = "uint8 images" if field.divisor != 1 else field.dtype
             raise Refused(
                 f"{where}: {name} is {array.dtype} {list(array.shape[1:])} for each sample, "
                 f"but the training data is {stored} {list(field.shape)}."
             )
         _check_finite(array, name, where)
+    return checked
 
 
 def _named(
@@ -144,34 +179,23 @@ def _describe_input(array: NDArray[Any]) -> Field:
     return Field(name_dims(shape, image_shaped), shape, dtype, divisor=255 if is_pixels else 1)
 
 
-def _encode_target(part: _Part, field: Field) -> NDArray[Any]:
-    values = part.target
-    if field.classes and field.shape == () and values.ndim == 2:
-        values = values[:, 0] if values.shape[1] == 1 else values.argmax(1)
-    if values.shape[1:] != field.shape or (values.dtype.kind in "SU" and not field.classes):
-        found = f"{values.dtype} {list(values.shape[1:])}"
-        raise Refused(f"{part.where}: the target is {found} for each sample, but the training target is {field}.")
-    return encode_classes(values, field.classes, part.where) if field.classes and not field.multi_label else values
-
-
 def _check_finite(array: NDArray[Any], name: str, where: str) -> None:
-    if array.dtype.kind != "f":
-        return
-    stride = max(1, 2**22 // array[0].size)  # a piece at a time, since the array may be larger than memory
-    for start in range(0, len(array), stride):
-        finite = np.isfinite(piece := array[start : start + stride])
-        if not finite.all():
+    start = 0
+    for piece in cache.in_pieces(array) if array.dtype.kind == "f" else ():
+        if not (finite := np.isfinite(piece)).all():
             first = np.argwhere(~finite)[0]
             raise Refused(f"{where}: {name} holds {piece[tuple(first)]} in row {start + first[0]}.")
+        start += len(piece)
 
 
 def _with_vocabularies(fields: dict[str, Field], parts: list[_Part]) -> dict[str, Field]:
     """Whole numbers from zero up may be tokens, and an embedding needs a row for each that any split holds."""
 
     def vocab_size(name: str) -> int | None:
-        if fields[name].dtype != "int64" or min(part.inputs[name].min() for part in parts) < 0:
+        if fields[name].dtype != "int64":
             return None
-        return int(max(part.inputs[name].max() for part in parts)) + 1
+        ranges = np.array([(each.min(), each.max()) for part in parts for each in cache.in_pieces(part.inputs[name])])
+        return int(ranges.max()) + 1 if ranges.min() >= 0 else None
 
     return {name: replace(field, vocab_size=vocab_size(name)) for name, field in fields.items()}
 

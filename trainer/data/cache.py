@@ -1,11 +1,15 @@
 """Decoded data, kept on disk and memory-mapped, so that runs and trials decode once and share the pages."""
 
+import errno
 import hashlib
 import json
+import mmap
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,48 +19,131 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from trainer import disk
+from trainer.errors import Failed
 
 Arrays = dict[str, NDArray[Any]]
 VERSION = 1
+
+
+@dataclass
+class Entry:
+    arrays: Arrays
+    notes: Any  # whatever JSON the decoder returned
+
+
+class Writer:
+    """Builds arrays on disk a piece at a time, so that none has to fit in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.arrays: dict[str, dict[str, Any]] = {}
+
+    def append(self, name: str, rows: NDArray[Any]) -> None:
+        first = {"file": f"{len(self.arrays)}.bin", "dtype": rows.dtype.str, "shape": [0, *rows.shape[1:]]}
+        array = self.arrays.setdefault(name, first)
+        array["shape"][0] += len(rows)
+        with (self.folder / array["file"]).open("ab") as file:
+            file.write(np.ascontiguousarray(rows, array["dtype"]).reshape(-1).view(np.uint8).data)
+
+    def length(self, name: str) -> int:
+        return self.arrays[name]["shape"][0] if name in self.arrays else 0
 
 
 def folder() -> Path:
     return Path(os.environ.get("TRAINER_CACHE") or platformdirs.user_cache_dir("trainer"))
 
 
-def cached(name: str, content: str, decode: Callable[[], Arrays]) -> Arrays:
-    """The arrays that `decode` gives. Each `name` keeps one entry, which is replaced when its `content` changes."""
-    entry = folder() / hashlib.sha256(f"{VERSION} {name}".encode()).hexdigest()[:24]
+def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any]) -> Entry:
+    """What `decode` writes. A source's `name` and `options` keep one entry, replaced when its `content` changes."""
+    key = hashlib.sha256(json.dumps([VERSION, name, options], default=str).encode()).hexdigest()[:24]
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with FileLock(entry.with_suffix(".lock")):
-            if (arrays := _open(entry, content)) is None:
-                _store(entry, name, content, decode())
-                arrays = _open(entry, content)
-            assert arrays is not None
-            return arrays
-    except OSError:  # a cache that is full or read-only costs time, not the run
-        return decode()
+        with _locked(folder() / f"entry-{key}") as path:
+            return _open(path, content) or _store(path, name, content, decode)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            raise Failed(f"Cannot write the cache in {folder()}: {error.strerror}. TRAINER_CACHE moves it.") from None
+    with tempfile.TemporaryDirectory() as scratch:  # a read-only home costs time, not the run
+        return _store(Path(scratch, "entry"), name, content, decode)
 
 
-def _open(entry: Path, content: str) -> Arrays | None:
+def entries() -> list[tuple[str, int]]:
+    """The name and size in bytes of each entry."""
+    indexes = sorted(folder().glob("entry-*/index.json"))
+    return [
+        (disk.read_json(path)["name"], sum(each.stat().st_size for each in path.parent.iterdir())) for path in indexes
+    ]
+
+
+def clear() -> None:
+    """Safe beside running jobs, which keep what they have mapped."""
+    for lock in folder().glob("entry-*.lock"):
+        with _locked(lock.with_suffix("")) as path:
+            _remove(path)
+    shutil.rmtree(folder() / "digests", ignore_errors=True)
+
+
+def release(arrays: Iterable[NDArray[Any]]) -> None:
+    """Let go of the pages of memory-mapped arrays. They are read again when next touched."""
+    for array in arrays:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap):
+            owner.madvise(mmap.MADV_DONTNEED)
+
+
+def in_pieces(array: NDArray[Any], rows: NDArray[np.integer] | None = None) -> Iterator[NDArray[Any]]:
+    """The array, or some sorted rows of it, a few megabytes at a time, keeping no page mapped."""
+    stride = max(1, 2**24 // max(8, array[:1].nbytes, array.strides[0]))
+    for start in range(0, len(array), stride):
+        if rows is None:
+            yield np.array(array[start : start + stride])
+        else:
+            first, last = np.searchsorted(rows, np.array([start, min(start + stride, len(array))], rows.dtype))
+            yield array[rows[first:last]]
+        if len(array) > stride:
+            release([array])
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with FileLock(path.with_suffix(".lock")):
+        yield path
+
+
+def _open(path: Path, content: str) -> Entry | None:
+    def mapped(file: str, dtype: str, shape: list[int]) -> NDArray[Any]:
+        return (
+            np.asarray(np.memmap(path / file, dtype, "c", shape=tuple(shape))) if all(shape) else np.empty(shape, dtype)
+        )
+
     try:
-        index = json.loads((entry / "index.json").read_bytes())
+        index = json.loads((path / "index.json").read_bytes())
         if index["content"] != content:
             return None
-        return {name: np.load(entry / f"{number}.npy", mmap_mode="c") for number, name in enumerate(index["arrays"])}
-    except (OSError, ValueError, EOFError):
+        return Entry({name: mapped(**array) for name, array in index["arrays"].items()}, index["notes"])
+    except (OSError, ValueError):
         return None
 
 
-def _store(entry: Path, name: str, content: str, arrays: Arrays) -> None:
-    for stale in [entry, *entry.parent.glob(f"{entry.name}.part*")]:
+def _store(path: Path, name: str, content: str, decode: Callable[[Writer], Any]) -> Entry:
+    _remove(path)
+    writer = Writer(path.with_suffix(".part"))
+    writer.folder.mkdir()
+    try:
+        index = {"name": name, "content": content, "notes": decode(writer), "arrays": writer.arrays}
+        (writer.folder / "index.json").write_text(json.dumps(index))
+        for file in writer.folder.iterdir():
+            disk.sync(file)
+        writer.folder.rename(path)
+    finally:
+        shutil.rmtree(writer.folder, ignore_errors=True)
+    entry = _open(path, content)
+    assert entry
+    return entry
+
+
+def _remove(path: Path) -> None:
+    for stale in (path, path.with_suffix(".part")):
         shutil.rmtree(stale, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f"{entry.name}.part", dir=entry.parent) as scratch:
-        part = Path(scratch, "entry")
-        part.mkdir()
-        for number, array in enumerate(arrays.values()):
-            np.save(part / f"{number}.npy", array)
-            disk.sync(part / f"{number}.npy")
-        (part / "index.json").write_text(json.dumps({"name": name, "content": content, "arrays": list(arrays)}))
-        part.rename(entry)

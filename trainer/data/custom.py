@@ -1,7 +1,7 @@
 """`data=custom`: any torch Dataset or IterableDataset of (input, target)."""
 
 import hashlib
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from torch.utils.data import IterableDataset
 from trainer.config.build import build, build_function, expect
 from trainer.config.component import Component
 from trainer.data import files
+from trainer.data.arrays import Arrays
 from trainer.data.batch import Batch, Padded, leaves
 from trainer.data.indexed import IndexedSplit
-from trainer.data.order import Holdout
 from trainer.data.samples import Collator, named_inputs
-from trainer.data.source import Data, Request, Source, Split
+from trainer.data.source import Data, Inputs, Request, Source, Split
+from trainer.data.splitting import Holdout
 from trainer.data.streamed import StreamedSplit
 from trainer.data.targets import IGNORED, MAX_CLASSES, describe_target
 from trainer.errors import Refused
@@ -48,6 +49,10 @@ class Custom(Source):
         schema = self._describe(own["train"], probes["train"], request)
         splits: dict[str, Split] = {**own, **_hold_out(own["train"], set(own), request)}
         return Data(schema, splits, fingerprints)
+
+    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+        """Arrays that hold what the dataset would give."""
+        return Arrays().unlabelled(paths, schema, fitted, request)
 
     def _open(self, component: Component, name: str, request: Request) -> _Own:
         if not isinstance(component, Component):
@@ -89,6 +94,7 @@ class Custom(Source):
         values, kind = _labels(probe.target), request.target_kind
         if values is None:
             return None
+        kind = "classes" if kind == "tokens" else kind
         shape = () if isinstance(probe.target, list) else self._shape(probe.target)
         is_text = values.dtype.kind == "U"
         declared = self.classes or getattr(train.dataset, "classes", None)

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,12 +15,31 @@ from trainer.data import cache
 from trainer.errors import Failed, Refused, abridge, suggest
 
 PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}
+TABLE_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".data",
+    ".parquet",
+    ".pq",
+    ".jsonl",
+    ".ndjson",
+    ".xlsx",
+    ".xlsm",
+    ".xls",
+    ".ods",
+)
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
 
 
 def split_paths(config: DataConfig) -> dict[str, list[Path]]:
     """The files or folders of each split that has any."""
     if not config.path:
-        raise Refused(f"data.path needs a value: the {config.component.name.lower()} to train on.")
+        raise Refused("data.path needs a value: the file, folder or glob to train on.")
     given = {split: getattr(config, key) for split, key in PATH_KEYS.items()}
     return {split: expand(paths, config.component.where(PATH_KEYS[split])) for split, paths in given.items() if paths}
 
@@ -37,17 +56,36 @@ def expand(paths: Sequence[Path], where: str) -> list[Path]:
     return found
 
 
-def natural_order(path: Path) -> list[tuple[int, str]]:
+def natural_order(path: Path | str) -> list[str]:
     """A sort key that puts part-2 before part-10."""
-    return [(int(piece), "") if piece.isdecimal() else (-1, piece) for piece in re.split(r"(\d+)", str(path))]
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]
+
+
+def is_visible(name: str) -> bool:
+    """False for what operating systems, editors and archives leave lying about."""
+    return not name.startswith((".", "~$", "__MACOSX", "__pycache__", "@eaDir", "_SUCCESS"))
+
+
+def visible(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(filter(is_visible, os.listdir(folder)), key=natural_order)]
+    except OSError as error:
+        raise Refused(f"Cannot read {folder}: {error.strerror}.") from None
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def digest(files: Iterable[Path]) -> str:
     return hashlib.sha256("".join(map(_file_digest, files)).encode()).hexdigest()
 
 
-def fingerprint(files: Sequence[Path]) -> dict[str, str]:
-    return {"name": abridge(files, 3), "digest": digest(files)}
+def fingerprints(paths: Mapping[str, Sequence[Path]]) -> dict[str, dict[str, str]]:
+    """For each split's files, under the key that names them."""
+    return {
+        f"data.{PATH_KEYS[split]}": {"name": abridge(each, 3), "digest": digest(each)} for split, each in paths.items()
+    }
 
 
 def _glob(pattern: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """A user's map-style Dataset as a split."""
 
-import os
 import random
 import time
 from collections.abc import Generator, Sequence
@@ -16,6 +15,7 @@ from trainer.data.samples import Collator
 from trainer.data.source import Epoch, Split, Step
 from trainer.data.streams import pmap
 from trainer.errors import portable
+from trainer.processes import cores
 from trainer.seeding import derive, seed_everything
 
 # Handing a batch from one process to another costs about a millisecond, and starting the workers about fifty.
@@ -36,7 +36,7 @@ class IndexedSplit(Split):
 
     def steps(self, epoch: Epoch) -> Generator[Step, None, None]:
         def load(keys: Keys) -> Step:
-            indices = self.rows[keys.rows].tolist()
+            indices = self.rows[keys.own].tolist()
             if not indices:
                 return Step(EMPTY, keys.sizes, keys.last)
             samples = self.fetch(indices, epoch.seed, epoch.number)
@@ -77,7 +77,7 @@ class IndexedSplit(Split):
         seconds = self.seconds_per_sample / epoch.replicas.size
         if seconds * epoch.batch_size < _SLOW_BATCH_SECONDS or seconds * self.size < _SLOW_EPOCH_SECONDS:
             return 0
-        return max(1, min(_MOST_AUTO_WORKERS, (os.cpu_count() or 1) // epoch.replicas.size))
+        return max(1, min(_MOST_AUTO_WORKERS, cores() // epoch.replicas.size))
 
 
 def _next_draws() -> tuple[float, float, float]:

@@ -1,4 +1,4 @@
-"""Which rows go to which split, and in what order each epoch visits them."""
+"""The order in which an epoch visits a split, as a function of the seed and the epoch alone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,81 +6,59 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.config.settings import DataConfig
 from trainer.data.batch import shares
 from trainer.data.source import Epoch
-from trainer.errors import Refused
 from trainer.seeding import derive
 
-Rows = NDArray[np.int64]
+Rows = NDArray[np.integer]
 
-
-@dataclass(frozen=True)
-class Holdout:
-    """How much of the training data goes to the splits that have no data of their own."""
-
-    val: float
-    test: float
-    fold: tuple[int, int] | None
-
-    @classmethod
-    def of(cls, config: DataConfig, given: set[str], val: float, test: float) -> "Holdout":
-        """`given` names the splits with their own data; `val` and `test` are the source's default fractions."""
-        if config.fold and ("val" in given or config.fold[0] > config.fold[1] or config.fold[1] < 2):
-            raise Refused("data.fold is [fold, folds], with at least two folds and no validation data of its own.")
-        val = val if config.val_fraction is None else config.val_fraction
-        test = test if config.test_fraction is None else config.test_fraction
-        return cls(0 if "val" in given or config.fold else val, 0 if "test" in given else test, config.fold)
-
-    def random(self, size: int, seed: int, labels: NDArray[np.integer] | None = None) -> dict[str, Rows]:
-        """The rows of each split that gets any, in file order. With labels, each class is split in proportion."""
-        rows = np.random.default_rng(derive(seed, "split")).permutation(size)
-        spare = size - 1
-        if labels is not None:
-            rows, spare = _spread_classes(rows, labels)
-        tested = min(round(size * self.test), spare)
-        validated = min(round(size * self.val), spare - tested)
-        test, val, train = np.split(rows, [tested, tested + validated])
-        if self.fold:
-            train = train if labels is None else train[np.argsort(labels[train], kind="stable")]
-            train, val = self.deal_fold(train)
-        return {name: np.sort(part) for name, part in {"train": train, "val": val, "test": test}.items() if len(part)}
-
-    def deal_fold(self, items: Rows) -> tuple[Rows, Rows]:
-        """Deal the items out like cards: those of the other folds, and those of this one."""
-        assert self.fold
-        fold, folds = self.fold
-        if len(items) < folds:
-            raise Refused(f"{folds} folds need at least as many samples, but there are {len(items)}.")
-        chosen = np.arange(len(items)) % folds == fold - 1
-        return items[~chosen], items[chosen]
-
-
-def _spread_classes(rows: Rows, labels: NDArray[np.integer]) -> tuple[Rows, int]:
-    """The rows ordered so that every prefix holds each class in proportion, and how many of them training can spare."""
-    rows = rows[np.argsort(labels[rows], kind="stable")]
-    counts = np.unique(labels, return_counts=True)[1]
-    class_size = np.repeat(counts, counts)
-    rank = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-    kept = (rank == class_size - 1) | (class_size < 3)
-    return rows[np.argsort(np.where(kept, 2, (rank + 0.5) / class_size), kind="stable")], int((~kept).sum())
+# Large data is shuffled in two levels: blocks of neighbouring rows, then the rows within a window of blocks. Reads stay
+# near each other on disk, and a thousand blocks mix well even if the file is sorted by label.
+_BLOCKS_PER_WINDOW = 1_024
+_WINDOW_BYTES, _WINDOW_ROWS = 128 << 20, 1 << 20
 
 
 @dataclass(frozen=True)
 class Keys:
     """One step's samples, before any is loaded."""
 
-    rows: Rows  # this replica's
+    everyones: Rows  # places within the split, over all replicas
+    share: slice  # this replica's part of them
     sizes: list[int]
-    position: int  # of the global batch within the epoch
+    position: int  # of the batch within the epoch
     last: bool
 
+    @property
+    def own(self) -> Rows:
+        return self.everyones[self.share]
 
-def keys_in_order(size: int, epoch: Epoch) -> Iterator[Keys]:
-    generator = np.random.default_rng(derive(epoch.seed, "order", epoch.number))
-    order = generator.permutation(size) if epoch.training else np.arange(size)
-    for position in range(epoch.position, size, epoch.batch_size):
-        rows = order[position : position + epoch.batch_size]
-        ranges = shares(len(rows), epoch.replicas.size)
-        start, stop = ranges[epoch.replicas.rank]
-        yield Keys(rows[start:stop], [b - a for a, b in ranges], position, position + len(rows) == size)
+
+def keys_in_order(size: int, epoch: Epoch, row_bytes: int = 1) -> Iterator[Keys]:
+    position, pending = epoch.position, np.empty(0, np.int64)
+    for window in _windows(size, epoch, row_bytes):
+        pending = np.concatenate([pending, window])
+        while len(pending) >= epoch.batch_size or 0 < len(pending) == size - position:
+            places, pending = pending[: epoch.batch_size], pending[epoch.batch_size :]
+            ranges = shares(len(places), epoch.replicas.size)
+            sizes = [stop - start for start, stop in ranges]
+            yield Keys(places, slice(*ranges[epoch.replicas.rank]), sizes, position, position + len(places) == size)
+            position += len(places)
+
+
+def _windows(size: int, epoch: Epoch, row_bytes: int) -> Iterator[Rows]:
+    """The epoch's order from its position on, a window at a time. Earlier windows are skipped, not drawn."""
+    if not epoch.training:
+        yield from (
+            np.arange(start, min(start + _WINDOW_ROWS, size)) for start in range(epoch.position, size, _WINDOW_ROWS)
+        )
+        return
+    block = max(1, min(_WINDOW_ROWS, _WINDOW_BYTES // row_bytes) // _BLOCKS_PER_WINDOW)
+    starts = block * np.random.default_rng(derive(epoch.seed, "blocks", epoch.number)).permutation(-(-size // block))
+    skip = epoch.position
+    for number, group in enumerate(np.array_split(starts, -(-len(starts) // _BLOCKS_PER_WINDOW))):
+        length = int(np.minimum(block, size - group).sum())
+        if skip < length:
+            places = (np.sort(group)[:, None] + np.arange(block)).ravel()
+            generator = np.random.default_rng(derive(epoch.seed, "order", epoch.number, number))
+            yield generator.permutation(places[places < size])[skip:]
+        skip = max(0, skip - length)

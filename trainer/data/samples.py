@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.batch import Batch, Padded, map_tensors
-from trainer.data.resident import arrange
+from trainer.data.gathered import arrange
 from trainer.data.source import Epoch
 from trainer.data.streams import collate
 from trainer.data.targets import encode_classes
@@ -103,8 +103,7 @@ def _fit(value: Any, field: Field, name: str) -> Any:
     if not isinstance(value, Tensor | Padded):
         return value
     shape = (value.values if isinstance(value, Padded) else value).shape[1:]
-    fits = len(shape) == len(field.shape) and all(b in (None, a) for a, b in zip(shape, field.shape, strict=True))
-    if not fits or (isinstance(value, Padded) and not field.is_variable):
+    if not field.admits(shape) or (isinstance(value, Padded) and not field.is_variable):
         raise _Misfit(
             f"{name} has shape {list(shape)}, but the training data is {field}. "
             "If lengths are meant to vary, set data.variable_length=true."

@@ -1,18 +1,21 @@
-"""What every kind of data offers the loop."""
+"""What every kind of data offers the loop, and `eval` and `predict` afterwards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import torch
 
 from trainer.config.settings import DataConfig
 from trainer.data.batch import Batch
+from trainer.errors import Refused
+from trainer.processes import cores
 from trainer.schema import Schema
 
-# "infer" decides between the first two from the values. "raw" leaves the target as it is, for a user's own task.
-TargetKind = Literal["classes", "values", "infer", "raw"]
+# What the task wants of the target. "infer" decides between the first two by the values; "raw" changes nothing.
+TargetKind = Literal["classes", "values", "tokens", "infer", "raw", "unused"]
 
 
 class Replicas(Protocol):
@@ -39,6 +42,7 @@ class Epoch:
     position: int = 0  # samples already consumed, over all replicas
     cursor: Any = None  # where a stream stood after those samples
     workers: int | Literal["auto"] = 0
+    memory_limit: int | None = None
     dtype: torch.dtype = torch.float32
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -59,6 +63,7 @@ class Step:
 
 class Split(ABC):
     size: int | None  # None for a stream of unknown length
+    augments = False
 
     @abstractmethod
     def steps(self, epoch: Epoch) -> Generator[Step, None, None]: ...
@@ -70,6 +75,16 @@ class Data:
     splits: dict[str, Split]  # "train" and, where they exist, "val" and "test"
     fingerprints: dict[str, dict[str, str]]  # config key -> the `name` and `digest` of what it held
     other_reading: Schema | None = None  # a second way to present the same data, for a model that rejects the first
+    fitted: Any = None  # what was learnt from the training split, as JSON
+    details: list[dict[str, str]] = field(default_factory=list)  # a table to show the user
+
+
+@dataclass
+class Inputs:
+    """Some samples to predict, and the columns to write beside their predictions."""
+
+    batch: Batch
+    beside: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -77,8 +92,16 @@ class Request:
     config: DataConfig
     seed: int
     target_kind: TargetKind
+    notice: Callable[[str], None]
+    progress: Callable[[str, int, int | None], None]  # what is being done, how many so far, and of how many
     needs_classes: bool = False  # the model is sized from them, so none may be missed
-    notice: Callable[[str], None] = lambda text: None
+    fitted: Any = None  # to be used in place of fitting anew
+    pretrained: str | None = None  # a model whose preprocessing is to be used
+    keep: Sequence[str] = ()  # columns to carry over into predictions
+
+    @property
+    def workers(self) -> int:
+        return cores() if self.config.workers == "auto" else self.config.workers
 
 
 class Source(ABC):
@@ -86,3 +109,11 @@ class Source(ABC):
 
     @abstractmethod
     def load(self, request: Request) -> Data: ...
+
+    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+        """Other files with targets, read as the training data was."""
+        raise Refused(f"{type(self).__name__} cannot score files.")
+
+    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+        """Files to predict, a piece at a time."""
+        raise Refused(f"{type(self).__name__} cannot predict files.")

@@ -1,5 +1,6 @@
 from torch import Tensor, nn
 
+from trainer.models.image_layout import channels_first
 from trainer.schema import Schema
 
 
@@ -15,14 +16,10 @@ class Cnn(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        image = schema.input
-        if len(image.shape) not in (2, 3) or image.is_variable:
-            raise ValueError(f"it takes images of a fixed size, but the input is {image}")
+        depth, *sizes = schema.input.image_shape()
         if min(*channels, hidden, 1) < 1:
             raise ValueError("each size must be at least 1")
-        self.channels_last = image.dims[-1] == "channel"
-        sizes = [size for size in image.shape if size]
-        depth = 1 if len(sizes) == 2 else sizes.pop(-1 if self.channels_last else 0)
+        self.dims = schema.input.dims
         blocks: list[nn.Module] = []
         for width in channels:
             # Pooling comes first, so that the norm and the activation see a quarter of the values.
@@ -43,6 +40,4 @@ class Cnn(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        if images.ndim == 3:
-            images = images[:, None]
-        return self.head(self.blocks(images.permute(0, 3, 1, 2) if self.channels_last else images))
+        return self.head(self.blocks(channels_first(images, self.dims)))

@@ -22,4 +22,4 @@ class Mlp(nn.Sequential):
         super().__init__(*layers, nn.Linear(width, out_features))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return super().forward(inputs.reshape(len(inputs), -1))
+        return super().forward(inputs.reshape(inputs.shape[0], -1))

@@ -40,24 +40,18 @@ class WithLoggers(Observer):
             feed.process.join(_SECONDS_TO_FINISH)
             self._check(feed, should_have_ended=True)
 
-    def notice(self, text: str) -> None:
-        self.observer.notice(text)
+    def pass_on(self, event: str, *arguments: Any) -> Any:
+        return getattr(self.observer, event)(*arguments)
 
     def started(self, overview: Overview) -> None:
         self.feeds = [_Feed(chosen, overview) for chosen in overview.config.loggers]
         self.observer.started(overview)
-
-    def advanced(self, step: int, epoch: int, samples_per_second: float) -> None:
-        self.observer.advanced(step, epoch, samples_per_second)
 
     def logged(self, row: Row) -> None:
         for feed in list(self.feeds):
             feed.send(row)
             self._check(feed)
         self.observer.logged(row)
-
-    def should_prune(self, row: Row) -> bool:
-        return self.observer.should_prune(row)
 
     def ended(self, result: Result) -> None:
         for feed in self.feeds:

@@ -13,7 +13,7 @@ from trainer.config.overrides import Override
 from trainer.errors import explain
 from trainer.report.plots import Plots, is_number, thumbnail
 from trainer.report.summary import Summary, differing_keys, table_rows
-from trainer.report.text import duration, number, value
+from trainer.report.text import by_split, duration, number, value
 from trainer.runs.metrics_log import MetricsLog
 from trainer.runs.result import higher_is_better
 
@@ -38,9 +38,7 @@ def about_one(run: Summary, overrides: Sequence[Override]) -> list[Section]:
     result = run.result
     best = f" The best checkpoint is step {result.best_step:,}." if result.best_step else ""
     text = f"{result.status.replace('_', ' ').capitalize()} at step {result.steps:,} after {duration(result.seconds)}."
-    splits = dict.fromkeys(key.partition("/")[0] for key in result.metrics)
-    names = dict.fromkeys(key.partition("/")[2] for key in result.metrics)
-    scores = [{"split": s, **{name: number(result.metrics.get(f"{s}/{name}")) for name in names}} for s in splits]
+    scores = by_split(result.metrics, result.baseline, result.baseline_name)
 
     curves, series = Section("Curves"), _series(run.path)
     for name in dict.fromkeys(key.rpartition("/")[2] for key in series):

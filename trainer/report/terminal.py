@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Self
 
 from rich.console import Group, RenderableType
@@ -10,13 +11,23 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from trainer.report.curve import curve
-from trainer.report.text import command, console, duration, number, plain, short, table, worth_a_line
+from trainer.report.text import (
+    by_split,
+    command,
+    console,
+    duration,
+    number,
+    plain,
+    rows_table,
+    short,
+    worth_a_line,
+)
 from trainer.runs.metrics_log import Row
 from trainer.runs.result import Result
 from trainer.training.events import Observer, Overview
 
 _ENDINGS = {"finished": "Finished", "stopped_early": "Stopped early", "paused": "Paused", "pruned": "Pruned"}
-_MOST_CURVE_POINTS = 2_000
+_MOST_CURVE_POINTS, _MOST_COLUMNS = 2_000, 40
 
 
 class Terminal(Observer):
@@ -40,17 +51,31 @@ class Terminal(Observer):
     def notice(self, text: str) -> None:
         self.console.print(plain(text, "yellow"), soft_wrap=True)
 
+    def preparing(self, what: str, done: int, total: int | None) -> None:
+        if self.console.is_terminal and not self.console.quiet and time.monotonic() - self.printed_at > 0.2:
+            self.live.start()
+            self.live.update(_bar(done, total, f"{what}  {done:,}{f'/{total:,}' if total else ''}", 24), refresh=True)
+            self.printed_at = time.monotonic()
+
     def started(self, overview: Overview) -> None:
         self.overview, self.began = overview, time.monotonic()
         resumed = f", from step {overview.step:,}" if overview.step else ""
-        self.show_facts({**overview.facts, "run": short(overview.dir) + resumed})
+        self.show_facts({**overview.facts, "run": short(overview.dir) + resumed}, overview.details)
         if self.console.is_terminal and not self.console.quiet:
             self.live.start()
 
-    def show_facts(self, facts: dict[str, str]) -> None:
+    def show_facts(self, facts: dict[str, str], details: Sequence[dict[str, str]] = ()) -> None:
+        self.live.update("")
         for heading, text in facts.items():
             self.console.print(plain(f"{heading:<8}", "dim") + plain(text), soft_wrap=True)
         self.console.print()
+        if details:
+            # Of a wide table: its first columns, and those that are anything but a plain input.
+            shown = [row for index, row in enumerate(details) if index < _MOST_COLUMNS or row["use"] != "input"][
+                : 2 * _MOST_COLUMNS
+            ]
+            rest = [f"and {len(details) - len(shown):,} more columns"] * (len(shown) < len(details))
+            self.console.print(rows_table(shown), *rest, "", sep="\n")
 
     def advanced(self, step: int, epoch: int, samples_per_second: float) -> None:
         assert self.overview
@@ -86,7 +111,7 @@ class Terminal(Observer):
             return
         self.console.print()
         if result.metrics and result.status != "paused":
-            self.console.print(metrics_table(result.metrics), "")
+            self.console.print(metrics_table(result.metrics, result.baseline, result.baseline_name), "")
         waiting = result.time["data"] / (sum(result.time.values()) or 1)
         best = f" The best checkpoint is step {result.best_step:,}." if result.best_step else ""
         ending = f"{_ENDINGS[result.status]} at step {result.steps:,} after {duration(result.seconds)}"
@@ -100,8 +125,7 @@ class Terminal(Observer):
         assert self.overview
         width = max(10, min(self.console.width - 12, 72))
         chart = ["", f"{'':11}train/loss", *curve(self.losses, width, height=5)] if len(self.losses) > 1 else []
-        bar = Table.grid(padding=(0, 2))
-        bar.add_row(ProgressBar(self.overview.steps, step, width=max(8, min(24, width - 50))), plain(status))
+        bar = _bar(step, self.overview.steps, status, max(8, min(24, width - 50)))
         return Group(*(plain(line, "cyan") for line in chart), "", bar)
 
     def _print_row(self, cells: list[str], style: str = "") -> None:
@@ -114,11 +138,12 @@ class Terminal(Observer):
         self.printed_at = time.monotonic()
 
 
-def metrics_table(metrics: dict[str, float]) -> Table:
-    """A row for each split and a column for each metric."""
-    splits = dict.fromkeys(key.partition("/")[0] for key in metrics)
-    names = dict.fromkeys(key.partition("/")[2] for key in metrics)
-    result = table(" ", *names, right=len(names))
-    for split in splits:
-        result.add_row(plain(split, "bold"), *(number(metrics.get(f"{split}/{name}")) for name in names))
-    return result
+def metrics_table(metrics: dict[str, float], baseline: dict[str, float], baseline_name: str) -> Table:
+    rows = by_split(metrics, baseline, baseline_name)
+    return rows_table(rows, right=len(rows[0]) - 1)
+
+
+def _bar(done: int, total: int | None, status: str, width: int) -> Table:
+    bar = Table.grid(padding=(0, 2))
+    bar.add_row(ProgressBar(total, done, width=width), plain(status))
+    return bar

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -34,6 +35,23 @@ def table(*headings: str, right: int = 0) -> Table:
             plain(heading), justify="right" if index >= len(headings) - right else "left", overflow="fold"
         )
     return result
+
+
+def rows_table(rows: Sequence[Mapping[str, object]], right: int = 0) -> Table:
+    result = table(*rows[0], right=right)
+    for row in rows:
+        result.add_row(*map(plain, row.values()))
+    return result
+
+
+def by_split(metrics: dict[str, float], baseline: dict[str, float], baseline_name: str) -> list[dict[str, str]]:
+    """A row for each split and for the baseline, and a column for each metric."""
+    names = dict.fromkeys(key.partition("/")[2] for key in metrics)
+    rows = [(split, split, metrics) for split in dict.fromkeys(key.partition("/")[0] for key in metrics)]
+    rows += [(f"baseline: {baseline_name}", key.partition("/")[0], baseline) for key in list(baseline)[:1]]
+    return [
+        {" ": label, **{name: number(values.get(f"{split}/{name}")) for name in names}} for label, split, values in rows
+    ]
 
 
 def number(value: float | None) -> str:

@@ -1,6 +1,5 @@
 """Settle each `auto` under `runner`."""
 
-import os
 import re
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import torch
 
 from trainer.config.settings import RunnerConfig
 from trainer.errors import Refused
+from trainer.processes import cores
 
 _MOST_AUTO_THREADS = 16  # past this, the models that people train on a CPU wait on each other more than they gain
 
@@ -23,10 +23,6 @@ class Choices:
 
     def device_of(self, local_rank: int) -> torch.device:
         return torch.device("cuda", self.indices[local_rank]) if self.device == "cuda" else torch.device(self.device)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose(asked: RunnerConfig, earlier: Choices | None = None, launched: tuple[int, int] | None = None) -> Choices:

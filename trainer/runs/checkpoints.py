@@ -75,6 +75,11 @@ class Checkpoints:
         parts = {name: state.decode(part, tensors) for name, part in parts.items()}
         return parts | {name: weights[name] | parts[name] for name in weights}
 
+    def scored_weights(self, step: int) -> dict[str, Any]:
+        """The weights that evaluation scored at this step: the averaged ones, if the run kept an average."""
+        parts = self.load(step, weights_only=True)
+        return parts["model"] | parts.get("ema", {})
+
     def load_newest(self, notice: Callable[[str], None]) -> Parts | None:
         """The newest checkpoint that is whole; None if there never was one. Damaged ones are set aside, not deleted."""
         damaged: dict[int, Damaged] = {}
@@ -123,14 +128,14 @@ def _serialize(parts: Parts) -> Iterator[tuple[str, bytes]]:
     rest = dict(parts)
     for name in _WEIGHTS:
         if name in parts:
-            yield f"{name}.safetensors", _pack({k: v for k, v in parts[name].items() if isinstance(v, Tensor)})
+            yield f"{name}.safetensors", pack({k: v for k, v in parts[name].items() if isinstance(v, Tensor)})
             rest[name] = {key: value for key, value in parts[name].items() if not isinstance(value, Tensor)}
     tensors: dict[str, Tensor] = {}
     yield "state.json", json.dumps({name: state.encode(part, name, tensors) for name, part in rest.items()}).encode()
-    yield "state.safetensors", _pack(tensors)
+    yield "state.safetensors", pack(tensors)
 
 
-def _pack(tensors: dict[str, Tensor]) -> bytes:
+def pack(tensors: dict[str, Tensor]) -> bytes:
     """safetensors takes dense tensors that share no memory, so tied weights are written once for each name."""
     seen, dense = set(), {}
     for name, tensor in tensors.items():

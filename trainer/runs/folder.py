@@ -23,6 +23,7 @@ FORMAT = 1
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", SWEEP_FILE)
+OWN_FILES = (*_CONTENTS, "run.json", "preprocessing.json")
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Record:
     fingerprints: dict[str, dict[str, str]]
     modules: dict[str, str]  # a digest of each of the user's modules
     choices: dict[str, Any]
+    derived: dict[str, Any] = field(default_factory=dict)  # the keys that the recipe set
     overrides: list[dict[str, Any]] = field(default_factory=list)  # made on resume: step, key, from, to
     signatures: list[str] = field(default_factory=list)
     format: int = FORMAT
@@ -55,6 +57,10 @@ class RunFolder:
         except (LookupError, TypeError):
             raise Refused(f"{self.record_file} is damaged.") from None
 
+    def fitted(self) -> Any:
+        file = self.path / "preprocessing.json"
+        return disk.read_json(file) if file.exists() else None
+
     def open_config(self, overrides: Sequence[Override] = ()) -> Config:
         """The run's config, if it is safe to build: made by this user, free of foreign code, or expressly trusted."""
         if not self.holds_run():
@@ -65,11 +71,13 @@ class RunFolder:
         config = replace(config, run=replace(config.run, dir=self.path.absolute(), resume=True))
         return vouched(config, self.config_file, self.record().signatures, overrides)
 
-    def write(self, config: Config, record: Record) -> None:
+    def write(self, config: Config, record: Record, fitted: Any) -> None:
         text = to_yaml(config)
         # The record goes first and keeps the last signature too, so a kill between the two files loses nothing.
         record.signatures = [*record.signatures[-1:], *filter(None, [trust.sign(text)])]
         disk.write_json(self.record_file, asdict(record))
+        if fitted is not None:
+            disk.write_json(self.path / "preprocessing.json", fitted)
         disk.write_text(self.config_file, text)
 
 
@@ -85,6 +93,15 @@ def vouched(config: Config, file: Path, signatures: list[str], overrides: Sequen
             f"run {abridge(targets)}. If you trust it, add trust=true, and run.code=FOLDER if its modules have moved."
         )
     return replace(config, run=replace(config.run, code=(Path.cwd(),)), loggers=())
+
+
+def check_same_data(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> None:
+    for key in old | new:
+        before, now = old.get(key), new.get(key)
+        if not (before and now and before["digest"] == now["digest"]):
+            was, is_now = (each["name"] if each else "not set" for each in (before, now))
+            detail = was if was == is_now else f"it was {was}, and is {is_now}"
+            raise Refused(f"The data under {key} has changed since the run began: {detail}.")
 
 
 def check_format(version: int, path: Path) -> None:

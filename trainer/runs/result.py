@@ -18,6 +18,8 @@ class Result:
     steps: int = 0
     seconds: float = 0.0
     metrics: dict[str, float] = field(default_factory=dict)  # the best checkpoint's
+    baseline: dict[str, float] = field(default_factory=dict)  # the same metrics for a trivial answer
+    baseline_name: str = ""
     best_step: int | None = None
     time: dict[str, float] = field(default_factory=dict)  # seconds, by what they were spent on
     error: str | None = None
@@ -26,7 +28,7 @@ class Result:
     hardware: dict[str, Any] = field(default_factory=dict)
 
     def write(self) -> None:
-        values = asdict(self) | {"metrics": finite_or_null(self.metrics)}
+        values = asdict(self) | {"metrics": finite_or_null(self.metrics), "baseline": finite_or_null(self.baseline)}
         del values["dir"]
         disk.write_json(self.dir / "result.json", values)
 

@@ -13,13 +13,14 @@ from multiprocessing.connection import wait
 import psutil
 import torch
 
+from trainer.config.saved import with_values
 from trainer.errors import Refused
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
 from trainer.sweep.plan import Plan
 from trainer.sweep.space import Setting
-from trainer.training.assembly import assemble, wants_range_test, with_every_default, with_rate
+from trainer.training.assembly import assemble, wants_range_test, with_every_default
 from trainer.training.events import Observer
 from trainer.training.relay import Child
 from trainer.training.session import Session, monitor_direction
@@ -60,10 +61,10 @@ def rehearse(plan: Plan, observer: Observer) -> Findings:
 def _take_one_step(plan: Plan, setting: Setting, observer: Observer) -> Findings:
     modules, resident = set(sys.modules), psutil.Process().memory_info().rss
     config = with_every_default(plan.config(setting | plan.repeats[0]))
-    config = with_rate(config, 1e-3) if wants_range_test(config) else config
+    config = with_values(config, {"optim.lr": 1e-3}) if wants_range_test(config) else config
     runner = Runner(choose(replace(config.runner, replicas=1, compile=False)), Group())
     with runner.tuned():
-        assembly = assemble(config, runner, observer.notice)
+        assembly = assemble(config, runner, observer)
         session = Session(assembly)
         if not session.validates:
             raise Refused("A sweep ranks its trials on a validation split, and this data has none.")

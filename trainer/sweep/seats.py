@@ -5,7 +5,8 @@ from dataclasses import replace
 import psutil
 
 from trainer.config.settings import RunnerConfig
-from trainer.runner.choices import choose, cores
+from trainer.processes import cores
+from trainer.runner.choices import choose
 from trainer.sweep.plan import Plan
 from trainer.sweep.rehearsal import Findings
 

@@ -1,11 +1,13 @@
 """One class for each sample, token or pixel; or several labels for each sample."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from trainer.data.batch import Batch, Padded
+from trainer.data.source import TargetKind
 from trainer.data.targets import IGNORED
 from trainer.errors import Refused
 from trainer.tasks import metrics
@@ -16,9 +18,10 @@ from trainer.tasks.task import Task, describe_value, final_activation, wide
 class Classification(Task):
     """The model gives a score for each class or, for two classes, a single logit."""
 
-    target_kind = "classes"
+    target_kind: ClassVar[TargetKind] = "classes"
     default_loss = "CrossEntropyLoss"
     known_metrics = metrics.FOR_CLASSES
+    trivial_name = "the commonest class"
 
     @property
     def classes(self) -> tuple[int | str, ...]:
@@ -44,6 +47,8 @@ class Classification(Task):
             )
         if self.criterion.is_a(nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
             return self.criterion(self._as_logits(scores), labels, batch.size)
+        if labels.is_floating_point():
+            raise Refused(f"data.mixup blends labels, which CrossEntropyLoss takes and {self.criterion.name} does not.")
         # The other losses compare each score with a number.
         scores, labels = scores[labels != IGNORED], labels[labels != IGNORED]
         wanted = labels[:, None] if scores.shape[1] == 1 else nn.functional.one_hot(labels, scores.shape[1])
@@ -66,6 +71,16 @@ class Classification(Task):
 
         return {"prediction": named(probabilities.argmax(-1).tolist()), "probabilities": probabilities}
 
+    def logits(self, output: Any, batch: Batch) -> Tensor:
+        return self._as_logits(self._flattened(wide(output), batch)[0])
+
+    def output_meaning(self) -> dict[str, Any]:
+        """A single score is the logit of the second class, and takes a sigmoid."""
+        return {"activation": _activation(self, "softmax")}
+
+    def trivial_output(self, batch: Batch) -> Tensor:
+        return _shares(self, batch, Tensor.log)
+
     def check(self, output: Any, batch: Batch) -> None:
         assert self.criterion and self.schema.target
         scores, _ = self._flattened(wide(output), batch)
@@ -74,15 +89,14 @@ class Classification(Task):
         if width != classes and (width, classes) != (1, 2) and not unseen_may_exist:
             raise self._misfit(output, batch)
         refuse_double_activation(self, output)
-        if self.criterion.is_a(nn.NLLLoss) and not bool((scores.logsumexp(1).abs() < 0.05).all()):
-            raise Refused("task.loss: NLLLoss takes log-probabilities, but the model does not end in a log-softmax.")
+        refuse_raw_scores(self, scores)
 
     def _flattened(self, output: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Scores [N, classes] and labels [N], with one row for each sample, token or pixel."""
         labels = batch.target
         if isinstance(labels, Padded):
             labels = labels.values.masked_fill(~labels.mask, IGNORED)
-        if labels.ndim == 1 and output.ndim == 2 and len(output) == len(labels):
+        if (labels.ndim == 1 or labels.is_floating_point()) and output.ndim == 2 and len(output) == len(labels):
             return output, labels
         scores = self._classes_last(output)
         if scores.shape[:-1] != labels.shape and (*scores.shape[:-1], 1) != labels.shape:
@@ -117,6 +131,7 @@ class MultiLabel(Task):
     target_kind = "classes"
     default_loss = "BCEWithLogitsLoss"
     known_metrics = metrics.FOR_LABELS
+    trivial_name = "the commoner answer"
 
     def describe(self) -> str:
         return "multi-label classification"
@@ -125,7 +140,17 @@ class MultiLabel(Task):
         return ("accuracy", "f1", "auroc")
 
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
-        return super().loss(wide(output), batch)
+        assert self.criterion
+        if not self.criterion.is_a(nn.MultiLabelMarginLoss):
+            return super().loss(wide(output), batch)
+        holds, places = batch.target.sort(dim=1, descending=True, stable=True)  # it takes the labels' indices, then -1
+        return self.criterion(wide(output), places.masked_fill(holds == 0, -1), batch.size)
+
+    def output_meaning(self) -> dict[str, Any]:
+        return {"activation": _activation(self, "sigmoid")}
+
+    def trivial_output(self, batch: Batch) -> Tensor:
+        return _shares(self, batch, Tensor.logit)
 
     def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._as_logits(output), batch.target
@@ -146,6 +171,18 @@ class MultiLabel(Task):
         return wide(output).logit(eps=1e-7) if self.criterion and self.criterion.is_a(nn.BCELoss) else wide(output)
 
 
+def _activation(task: Task, usual: str) -> str | None:
+    """A model trained with BCELoss gives probabilities already."""
+    return None if task.criterion and task.criterion.is_a(nn.BCELoss) else usual
+
+
+def _shares(task: Task, batch: Batch, as_score: Callable[[Tensor], Tensor]) -> Tensor:
+    """How common each class or label is in training, for every sample."""
+    assert task.schema.target
+    shares = torch.tensor(task.schema.target.mean, device=batch.target.device).clamp(1e-6, 1 - 1e-6)
+    return (as_score(shares) if _activation(task, "any") else shares).expand(batch.size, -1)
+
+
 def refuse_double_activation(task: Task, output: Tensor) -> None:
     assert task.criterion
     activation = final_activation(output)
@@ -156,3 +193,11 @@ def refuse_double_activation(task: Task, output: Tensor) -> None:
         )
     if task.criterion.is_a(nn.BCELoss) and not activation and not bool(((output >= 0) & (output <= 1)).all()):
         raise Refused("task.loss: BCELoss takes probabilities, but the model gives raw scores. Use BCEWithLogitsLoss.")
+
+
+def refuse_raw_scores(task: Task, scores: Tensor) -> None:
+    assert task.criterion
+    if task.criterion.is_a(nn.NLLLoss, nn.KLDivLoss) and not bool((scores.logsumexp(-1).abs() < 0.05).all()):
+        raise Refused(
+            f"task.loss: {task.criterion.name} takes log-probabilities, but the model does not end in a log-softmax."
+        )

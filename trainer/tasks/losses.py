@@ -15,6 +15,21 @@ Count = int | float | Tensor
 
 _ALIASES = {"mae": "L1Loss", "kl": "KLDivLoss"}
 _TORCH_LOSSES = [name for name in dir(nn) if name.endswith("Loss")]
+_OTHER_TASKS: dict[str, tuple[type, ...]] = {
+    "ctc": (nn.CTCLoss,),
+    "similarity": (
+        nn.CosineEmbeddingLoss,
+        nn.MarginRankingLoss,
+        nn.TripletMarginLoss,
+        nn.TripletMarginWithDistanceLoss,
+    ),
+}
+_TARGET_RULES: list[tuple[tuple[type, ...], str, Callable[[Tensor], Tensor]]] = [
+    ((nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss), "from 0 to 1", lambda t: (t >= 0) & (t <= 1)),
+    ((nn.PoissonNLLLoss,), "of at least 0", lambda t: t >= 0),
+    ((nn.SoftMarginLoss, nn.HingeEmbeddingLoss), "of -1 or 1", lambda t: t.abs() == 1),
+    ((nn.KLDivLoss,), "that add up to 1 for each sample", lambda t: (t.sum(-1) - 1).abs() < 0.01),
+]
 
 
 class Loss:
@@ -42,6 +57,20 @@ class Loss:
 
     def is_a(self, *kinds: type) -> bool:
         return isinstance(self.function, kinds)
+
+    def check_target(self, target: Any) -> None:
+        for task, kinds in _OTHER_TASKS.items():
+            if self.is_a(*kinds):
+                raise Refused(f"task.loss: {self.name} goes with task={task}.")
+        if isinstance(target, Tensor) and target.is_floating_point():  # class labels are converted to suit the loss
+            for kinds, wanted, holds in _TARGET_RULES:
+                if (
+                    self.is_a(*kinds)
+                    and not getattr(self.function, "log_target", False)
+                    and not bool(holds(target).all())
+                ):
+                    found = f"{target.min():.4g} to {target.max():.4g}"
+                    raise Refused(f"task.loss: {self.name} takes targets {wanted}, but these go from {found}.")
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         if isinstance(self.function, nn.Module):

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from trainer.config.component import Component
 from trainer.config.settings import TaskConfig
-from trainer.data.batch import Batch, Padded
+from trainer.data.batch import Batch, Padded, map_tensors
 from trainer.data.samples import named_inputs
 from trainer.data.source import TargetKind
 from trainer.errors import Refused, suggest
-from trainer.schema import Schema
+from trainer.schema import Members, Schema
 from trainer.tasks import metrics as metric_tables
 from trainer.tasks.losses import Count, Loss
 from trainer.tasks.metrics import Metric
@@ -26,6 +26,8 @@ class Task:
     target_kind: ClassVar[TargetKind] = "raw"
     default_loss: ClassVar[str | None] = None
     known_metrics: ClassVar[Mapping[str, Metric]] = metric_tables.FOR_CLASSES | metric_tables.FOR_VALUES
+
+    trivial_name: ClassVar[str] = ""  # what `trivial_output` answers
 
     schema: Schema
     criterion: Loss | None  # from `task.loss`
@@ -59,6 +61,17 @@ class Task:
         """Columns with one entry for each sample, `prediction` first."""
         return {"prediction": output}
 
+    def output_meaning(self) -> dict[str, Any]:
+        """How a program that has only the exported model is to read its output."""
+        return {}
+
+    def trivial_output(self, batch: Batch) -> Any:
+        """The output of a model that has learnt next to nothing, as a baseline."""
+
+    def model_sizes(self, schema: Schema) -> dict[str, Any]:
+        """The arguments that are offered to the model's constructor. Called before `bind`."""
+        return schema.model_sizes()
+
     def default_metrics(self) -> tuple[str, ...]:
         return ()
 
@@ -77,6 +90,18 @@ class Task:
         self.criterion = Loss.named(chosen) if chosen else None
         wanted = self.default_metrics() if config.metrics is None else config.metrics
         self.metrics = dict(self._metric(each) for each in wanted if each != "loss")
+
+    def training_loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
+        if not isinstance(output, Members):
+            return self.loss(output, batch)
+        members = len(output.outputs)
+        repeated = map_tensors(lambda target: target.repeat(members, *[1] * (target.ndim - 1)), batch.target)
+        total, count = self.loss(output.outputs.flatten(0, 1), Batch(batch.input, repeated, members * batch.size))
+        return total / members, count / members
+
+    def measure(self, output: Any, batch: Batch) -> dict[str, Any]:
+        compared = self.compared(output, batch) if self.metrics else ()
+        return {name: metric.measure(*compared) for name, metric in self.metrics.items()}
 
     @property
     def takes_mask(self) -> bool:

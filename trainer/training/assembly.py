@@ -1,6 +1,6 @@
 """Build the data, the model and the task from a config, and make sure that they fit together."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.config.build import build, checked_arguments, expect, parameters, with_defaults
+from trainer.config.build import build, expect, parameters, with_defaults
 from trainer.config.imports import expose_user_code, locate
+from trainer.config.saved import with_values
 from trainer.config.settings import DEFAULT_OPTIONS, Config
 from trainer.data.batch import Batch
 from trainer.data.source import Data, Epoch, Request, Source, Step
@@ -22,9 +23,13 @@ from trainer.schema import Schema
 from trainer.seeding import seed_everything
 from trainer.tasks.auto import build_task, wanted_target
 from trainer.tasks.task import Task
+from trainer.training import warm_start
+from trainer.training.events import Observer
+from trainer.training.recipes import apply_recipe
 from trainer.training.trial import Layer, disposable_copy, try_batch
 
 _TRIAL_SAMPLES = 5  # more than one and unlike most layer sizes, so that a confusion of dimensions shows
+_CHECKED_TARGETS = 64
 
 
 @dataclass
@@ -35,20 +40,26 @@ class Assembly:
     model: nn.Module
     task: Task
     layers: list[Layer] = field(default_factory=list)
+    derived: dict[str, Any] = field(default_factory=dict)  # the keys that the recipe set
+    called: nn.Module | None = None  # what batches go through, where that is only a part of the model
 
     def steps(self, split: str, **position: Any) -> Generator[Step, None, None]:
         """One pass over a split. `position` gives the fields of `Epoch` that differ from a plain evaluation's."""
         data, runner = self.config.data, self.runner
-        epoch = Epoch(self.data.schema, runner.group, data.batch_size, self.config.seed, workers=data.workers)
-        return self.data.splits[split].steps(replace(epoch, dtype=runner.dtype, device=runner.device, **position))
+        epoch = Epoch(
+            self.data.schema, runner.group, data.batch_size, self.config.seed, dtype=runner.dtype, device=runner.device
+        )
+        return self.data.splits[split].steps(
+            replace(epoch, **{"workers": data.workers, "memory_limit": data.memory_limit, **position})
+        )
 
 
 def with_every_default(config: Config) -> Config:
     """The config with its targets imported, their arguments checked, and our classes' defaults written out."""
     expose_user_code(config)
+    if wants_range_test(config):
+        return with_values(with_every_default(with_values(config, {"optim.lr": 1.0})), {"optim.lr": "auto"})
     slots = {name: getattr(config, name) for name in DEFAULT_OPTIONS}
-    for name in slots:
-        checked_arguments(getattr(with_rate(config, 1.0) if wants_range_test(config) else config, name).component)
     filled: dict[str, Any] = {
         name: replace(slot, component=with_defaults(slot.component)) for name, slot in slots.items()
     }
@@ -59,17 +70,14 @@ def wants_range_test(config: Config) -> bool:
     return config.optim.component.args.get("lr") == "auto"
 
 
-def with_rate(config: Config, rate: float | None) -> Config:
-    component = config.optim.component
-    return replace(
-        config, optim=replace(config.optim, component=replace(component, args=component.args | {"lr": rate}))
-    )
-
-
-def assemble(config: Config, runner: Runner, notice: Callable[[str], None]) -> Assembly:
-    """Every replica does this alone and comes to the same result."""
+def assemble(
+    config: Config, runner: Runner, observer: Observer, fitted: Any = None, has_weights: bool = False
+) -> Assembly:
+    """Every replica does this alone and comes to the same result. A run that goes on brings what it had `fitted`."""
     with unaware_of_ranks():
-        data = load_data(config, notice)
+        source, request = open_source(config, observer)
+        data = source.load(replace(request, fitted=fitted or warm_start.fitted_earlier(config)))
+        config, derived = apply_recipe(config, data)
         try:
             assembly = _assemble_and_try(config, runner, data)
         except Refused as refusal:
@@ -79,27 +87,32 @@ def assemble(config: Config, runner: Runner, notice: Callable[[str], None]) -> A
                 assembly = _assemble_and_try(config, runner, replace(data, schema=data.other_reading))
             except Refused:
                 raise refusal from None
+    if config.model.weights and not has_weights:
+        warm_start.load_weights(assembly.model, config.model.weights, assembly.data.schema, observer.notice)
     if any(each.is_variable for each in data.schema.inputs.values()) and not assembly.task.takes_mask:
-        notice("Inputs of different lengths are padded with zeros. To see where, give forward a `mask` argument.")
-    return assembly
+        observer.notice(
+            "Inputs of different lengths are padded with zeros. To see where, give forward a `mask` argument."
+        )
+    return replace(assembly, derived=derived)
 
 
-def load_data(config: Config, notice: Callable[[str], None]) -> Data:
+def open_source(config: Config, observer: Observer) -> tuple[Source, Request]:
+    data, model = config.data.component, config.model.component
     source: Source = expect(
-        config.data.component,
-        build(config.data.component),
-        Source,
-        "a data source; a Dataset goes under data.train, with data=custom",
+        data, build(data), Source, "a data source; a Dataset goes under data.train, with data=custom"
     )
-    model = config.model.component
     sized = {"num_classes", "out_features", "schema"} & parameters(locate(model)).keys() - model.args.keys()
-    return source.load(Request(config.data, config.seed, wanted_target(config.task.component), bool(sized), notice))
+    pretrained = model.args.get("name") if getattr(locate(model), "brings_preprocessing", False) else None
+    kind = wanted_target(config.task)
+    return source, Request(
+        config.data, config.seed, kind, observer.notice, observer.preparing, bool(sized), pretrained=pretrained
+    )
 
 
 def build_model(config: Config, schema: Schema, runner: Runner) -> nn.Module:
+    component, sizes = config.model.component, build_task(config.task.component, schema).model_sizes(schema)
     seed_everything(config.seed)
-    component = config.model.component
-    model: nn.Module = expect(component, build(component, offered=schema.model_sizes()), nn.Module, "an nn.Module")
+    model: nn.Module = expect(component, build(component, offered=sizes), nn.Module, "an nn.Module")
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # the same gradient, in the form that every optimizer and reduction takes
@@ -117,7 +130,11 @@ def bind_task(config: Config, schema: Schema, model: nn.Module, runner: Runner) 
 def _assemble_and_try(config: Config, runner: Runner, data: Data) -> Assembly:
     model = build_model(config, data.schema, runner)
     assembly = Assembly(config, runner, data, model, bind_task(config, data.schema, model, runner))
-    batches = {split: _first_batch(assembly, split) for split in data.splits}
+    micro = config.train.micro_batch_size
+    size = min(_TRIAL_SAMPLES, config.data.batch_size, micro if isinstance(micro, int) else _TRIAL_SAMPLES)
+    batches = {split: _first_batch(assembly, split, size) for split in data.splits}
+    if config.task.loss and assembly.task.criterion and assembly.task.target_kind in ("classes", "values"):
+        assembly.task.criterion.check_target(_first_batch(assembly, "train", _CHECKED_TARGETS).target)
 
     def attempt(candidate: nn.Module, splits: list[str]) -> list[Layer]:
         task = bind_task(config, data.schema, candidate, runner)
@@ -131,21 +148,20 @@ def _assemble_and_try(config: Config, runner: Runner, data: Data) -> Assembly:
         try_batch(model, assembly.task, batches["train"], runner, training=False)
     freeze(model, config.optim)
     candidate = disposable_copy(model, lambda: build_model(config, data.schema, runner))
-    assembly.layers = attempt(candidate, list(batches))
+    evaluated = [split for split in batches if split != "train"]
+    assembly.layers = attempt(candidate, evaluated)
     if any(isinstance(module, nn.Conv2d) for module in model.modules()):
         try:
-            attempt(_channels_last(candidate), ["train"])
+            attempt(_channels_last(candidate), evaluated[:1])
             _channels_last(model)
         except Exception:  # a .view() in the model cannot take that layout, which is only the faster one
             pass
     return assembly
 
 
-def _first_batch(assembly: Assembly, split: str) -> Batch:
-    size = min(_TRIAL_SAMPLES, assembly.config.data.batch_size)
-    micro = assembly.config.train.micro_batch_size
-    size = min(size, micro) if isinstance(micro, int) else size
-    with closing(assembly.steps(split, batch_size=size, replicas=Group(), workers=0)) as steps:
+def _first_batch(assembly: Assembly, split: str, size: int) -> Batch:
+    augmented = split == "train" and assembly.data.splits[split].augments
+    with closing(assembly.steps(split, batch_size=size, replicas=Group(), workers=0, training=augmented)) as steps:
         step = next(steps, None)
     if step is None:
         raise Refused(f"data.{split} has no samples the second time it is read. Its __iter__ must start afresh.")

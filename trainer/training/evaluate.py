@@ -1,37 +1,59 @@
 """The loss and the metrics over one split, with each sample counted once at any number of replicas."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 import torch
 
-from trainer.data.batch import concatenate
+from trainer.data.batch import Batch, concatenate
 from trainer.seeding import derive, seed_everything
 from trainer.training.assembly import Assembly
 
-# With no activations to keep for a backward pass, a larger batch fits in the same memory, and runs faster.
-_LARGER = 4
+# With no activations to keep for a backward pass, a larger batch fits in the same memory, and runs faster. That is not
+# so where the scores over a large vocabulary take most of the memory.
+_LARGER, _LARGE_VOCABULARY = 4, 1_000
 
 
-@torch.no_grad()
 def evaluate(assembly: Assembly, split: str, micro_batch_size: int | None = None) -> dict[str, float]:
     """Keys such as `val/loss`, `val/accuracy` and `val/count`. Leaves the model in eval mode."""
-    config, runner, task = assembly.config, assembly.runner, assembly.task
-    assembly.model.eval()
-    measured: list[dict[str, Any]] = []
-    with closing(assembly.steps(split, batch_size=_LARGER * config.data.batch_size)) as steps:
-        for number, step in enumerate(steps):
-            seed_everything(derive(config.seed, split, number, runner.group.rank))
-            for part in runner.place(step.batch).split(micro_batch_size):
-                with runner.autocast():
-                    output = task.forward(assembly.model, part)
-                loss, count = task.loss(output, part)
-                compared = task.compared(output, part) if task.metrics else ()
-                rows = {name: metric.measure(*compared) for name, metric in task.metrics.items()}
-                measured.append({"sums": [(loss, count, part.size)], "rows": rows})
-    whole = runner.gather(concatenate(measured) if measured else None)
+    model, task = assembly.model.eval(), assembly.task
+
+    def measure(batch: Batch) -> dict[str, Any]:
+        with assembly.runner.autocast():
+            output = task.forward(assembly.called or model, batch)
+        return {"sums": [(*task.loss(output, batch), batch.size)], "rows": task.measure(output, batch)}
+
+    whole = _over_split(assembly, split, micro_batch_size, measure)
     total, counted, samples = (math.fsum(map(float, column)) for column in zip(*whole["sums"], strict=True))
     values = {name: metric.compute(whole["rows"][name]) for name, metric in task.metrics.items()}
     values = {"loss": total / counted if counted else math.nan, **values, "count": int(samples)}
     return {f"{split}/{name}": value for name, value in values.items()}
+
+
+def evaluate_baseline(assembly: Assembly, split: str) -> dict[str, float]:
+    """The metrics of the task's trivial answer; none if it has no such answer."""
+    task, target = assembly.task, assembly.data.schema.target
+    if not (task.trivial_name and task.metrics and target and target.mean):
+        return {}
+
+    def measure(batch: Batch) -> dict[str, Any]:
+        output = task.trivial_output(batch)
+        return {} if output is None else task.measure(output, batch)
+
+    whole = _over_split(assembly, split, None, measure)
+    return {f"{split}/{name}": task.metrics[name].compute(rows) for name, rows in whole.items()}
+
+
+@torch.no_grad()
+def _over_split(assembly: Assembly, split: str, micro_batch_size: int | None, measure: Callable[[Batch], Any]) -> Any:
+    """What `measure` gives for every batch on every replica, joined."""
+    config, runner, target = assembly.config, assembly.runner, assembly.data.schema.target
+    size = config.data.batch_size * (1 if target and (target.vocab_size or 0) > _LARGE_VOCABULARY else _LARGER)
+    measured: list[Any] = []
+    with closing(assembly.steps(split, batch_size=size)) as steps:
+        for number, step in enumerate(steps):
+            seed_everything(derive(config.seed, split, number, runner.group.rank))
+            measured += map(measure, runner.place(step.batch).split(micro_batch_size))
+    return runner.gather(concatenate(measured) if measured else None)

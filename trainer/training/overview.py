@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trainer import __version__
-from trainer.runner.choices import cores
+from trainer.processes import cores
 from trainer.runner.runner import Runner
 from trainer.training.events import Overview
 from trainer.training.session import Session
@@ -16,7 +16,16 @@ from trainer.training.session import Session
 
 def of(session: Session, folder: Path) -> Overview:
     length, step = session.length, session.progress.step
-    return Overview(folder, session.config, facts(session), step, length.steps, length.epochs, session.validates)
+    return Overview(
+        folder,
+        session.config,
+        facts(session),
+        session.assembly.data.details,
+        step,
+        length.steps,
+        length.epochs,
+        session.validates,
+    )
 
 
 def facts(session: Session) -> dict[str, str]:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 
+from trainer.config.saved import with_values
 from trainer.config.settings import Config
 from trainer.data.source import Step
 from trainer.data.streamed import unaware_of_ranks
 from trainer.errors import Refused
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
-from trainer.training.assembly import Assembly, bind_task, build_model, wants_range_test, with_rate
+from trainer.training.assembly import Assembly, bind_task, build_model, wants_range_test
 from trainer.training.step import Stepper
 from trainer.training.trial import disposable_copy
 
@@ -31,11 +32,11 @@ def settle_rate(assembly: Assembly, notice: Callable[[str], None]) -> Config:
         raise Refused("optim.lr=auto: the loss is not finite even before the first step.")
     rate = float(f"{min(losses, key=losses.__getitem__) / _MARGIN:.1e}")
     notice(f"The range test chose optim.lr={rate:g}.")
-    return with_rate(assembly.config, rate)
+    return with_values(assembly.config, {"optim.lr": rate})
 
 
 def _losses_by_rate(assembly: Assembly) -> dict[float, float]:
-    config, schema = with_rate(assembly.config, _LOWEST), assembly.data.schema
+    config, schema = with_values(assembly.config, {"optim.lr": _LOWEST}), assembly.data.schema
     runner = Runner(assembly.runner.choices, Group())
     model = disposable_copy(assembly.model, lambda: build_model(config, schema, runner))
     trial = replace(assembly, config=config, runner=runner, model=model, task=bind_task(config, schema, model, runner))

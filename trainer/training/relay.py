@@ -7,8 +7,6 @@ from typing import Any
 
 from trainer.errors import Failed, portable
 from trainer.processes import describe_exit, die_with_parent, exit_now
-from trainer.runs.metrics_log import Row
-from trainer.runs.result import Result
 from trainer.signals import Interrupted, interrupt_on_signals
 from trainer.training.events import Observer, Overview
 
@@ -63,27 +61,9 @@ class _Relay(Observer):
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
-    def send(self, event: str, *arguments: Any) -> None:
+    def pass_on(self, event: str, *arguments: Any) -> Any:
         self.connection.send((event, arguments))
-
-    def notice(self, text: str) -> None:
-        self.send("notice", text)
-
-    def started(self, overview: Overview) -> None:
-        self.send("started", overview)
-
-    def advanced(self, step: int, epoch: int, samples_per_second: float) -> None:
-        self.send("advanced", step, epoch, samples_per_second)
-
-    def logged(self, row: Row) -> None:
-        self.send("logged", row)
-
-    def should_prune(self, row: Row) -> bool:
-        self.send("should_prune", row)
-        return self.connection.recv()
-
-    def ended(self, result: Result) -> None:
-        self.send("ended", result)
+        return self.connection.recv() if event == "should_prune" else None
 
 
 def _serve(job: Callable[[Observer], Any], connection: Connection) -> None:
@@ -97,6 +77,6 @@ def _serve(job: Callable[[Observer], Any], connection: Connection) -> None:
     except (Exception, SystemExit) as error:
         outcome = portable(error)
     try:
-        relay.send("outcome", outcome)
+        relay.pass_on("outcome", outcome)
     finally:
         exit_now(0)

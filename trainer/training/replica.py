@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.imports import user_module_digests
-from trainer.config.saved import read_saved
+from trainer.config.saved import read_saved, with_values
 from trainer.config.settings import Config
 from trainer.errors import TrainerError, explain
 from trainer.runner.choices import Choices
@@ -19,11 +19,13 @@ from trainer.runs.metrics_log import MetricsLog
 from trainer.runs.result import Result
 from trainer.signals import stop_requests
 from trainer.training import overview, resume
-from trainer.training.assembly import assemble, wants_range_test, with_every_default, with_rate
-from trainer.training.evaluate import evaluate
+from trainer.training.assembly import assemble, wants_range_test, with_every_default
+from trainer.training.evaluate import evaluate, evaluate_baseline
 from trainer.training.events import Observer
+from trainer.training.frozen_features import use_frozen_features
 from trainer.training.loop import Loop
 from trainer.training.range_test import settle_rate
+from trainer.training.recipes import left_to_us
 from trainer.training.session import Session
 from trainer.training.trained import load_scored_weights
 
@@ -33,6 +35,7 @@ class _Earlier:
     """What the folder of a run that is being continued holds."""
 
     config: Config  # as it goes on
+    fitted: Any
     record: Record
     changes: dict[str, tuple[Any, Any]]
     parts: Parts | None
@@ -50,7 +53,8 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
                 earlier = _open_earlier(config, held, observer)
         earlier = group.broadcast(earlier)
         with group.together():
-            assembly = assemble(earlier.config if earlier else config, runner, observer.notice)
+            config, fitted, parts = (earlier.config, earlier.fitted, earlier.parts) if earlier else (config, None, None)
+            assembly = assemble(config, runner, observer, fitted, has_weights=bool(parts))
             config = settle_rate(assembly, observer.notice) if group.is_leader else config
         assembly.config = group.broadcast(config)
         with group.together():
@@ -58,9 +62,10 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
             record = _describe(session)
             if earlier:
                 _continue(session, record, earlier, observer)
+            use_frozen_features(assembly, observer)
             folder = _claim_folder(session, record, held, is_new=not earlier) if group.is_leader else None
-        del earlier
-        session.stepper.replica = runner.replicate(session.assembly.model)
+        del earlier, parts
+        session.stepper.replica = runner.replicate(assembly.called or assembly.model)
         return _run(session, group.broadcast(folder), observer, began)
 
 
@@ -77,16 +82,25 @@ def _open_earlier(config: Config, held: ExitStack, observer: Observer) -> _Earli
         refuse_if_taken(folder.path)
         return None
     held.enter_context(locked(folder.path))
-    saved = read_saved(folder.config_file)
-    if wants_range_test(config):  # which has been run already
-        config = with_rate(config, saved.optim.component.args.get("lr"))
+    saved, record = read_saved(folder.config_file), folder.record()
+    # The command that began the run may be given again, and what it left open has been settled since.
+    if config.recipe:
+        config = with_values(replace(config, recipe=None), left_to_us(config, record.derived))
+    if wants_range_test(config):
+        config = with_values(config, {"optim.lr": saved.optim.component.args.get("lr")})
     changes = resume.allowed_changes(saved, config)
-    return _Earlier(config, folder.record(), changes, Checkpoints(folder.path).load_newest(observer.notice))
+    return _Earlier(config, folder.fitted(), record, changes, Checkpoints(folder.path).load_newest(observer.notice))
 
 
 def _describe(session: Session) -> Record:
     data, modules = session.assembly.data, user_module_digests(session.config.run.code)
-    return Record(data.schema.to_json(), data.fingerprints, modules, asdict(session.assembly.runner.choices))
+    return Record(
+        data.schema.to_json(),
+        data.fingerprints,
+        modules,
+        asdict(session.assembly.runner.choices),
+        session.assembly.derived,
+    )
 
 
 def _continue(session: Session, record: Record, earlier: _Earlier, observer: Observer) -> None:
@@ -94,6 +108,7 @@ def _continue(session: Session, record: Record, earlier: _Earlier, observer: Obs
     session.restore(earlier.parts or {})
     resume.check_length(session, earlier.changes, observer.notice)
     record.signatures, record.overrides = earlier.record.signatures, list(earlier.record.overrides)
+    record.derived = earlier.record.derived
     for key, (before, after) in earlier.changes.items():
         record.overrides.append({"step": session.progress.step, "key": key, "from": before, "to": after})
         observer.notice(f"{key} changes from {before} to {after}.")
@@ -105,7 +120,7 @@ def _claim_folder(session: Session, record: Record, held: ExitStack, is_new: boo
     if is_new:
         held.enter_context(locked(path))
         refuse_if_taken(path)
-    RunFolder(path).write(session.config, record)
+    RunFolder(path).write(session.config, record, session.assembly.data.fitted)
     MetricsLog(path).rewind(session.progress.log_length)
     return path
 
@@ -129,6 +144,9 @@ def _run(session: Session, folder: Path, observer: Observer, began: float) -> Re
             result.status = Loop(session, folder, observer, stop, began).run()
             if result.status in ("finished", "stopped_early"):
                 result.metrics = _test_best(session, folder)
+                for split in [name for name in ("test", "val") if name in session.assembly.data.splits][:1]:
+                    result.baseline = evaluate_baseline(session.assembly, split)
+                    result.baseline_name = session.assembly.task.trivial_name
         except Exception as error:
             result.status, result.error = "failed", explain(error)
             with suppress(TrainerError):

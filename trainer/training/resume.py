@@ -9,7 +9,8 @@ from trainer.config.saved import differences
 from trainer.config.settings import Config
 from trainer.errors import Refused
 from trainer.optim.scheduler import takes_optimizer
-from trainer.runs.folder import Record
+from trainer.runs.folder import Record, check_same_data
+from trainer.schema import Schema
 from trainer.training.session import Session
 
 _CHANGEABLE = (
@@ -39,14 +40,15 @@ def check_same_inputs(old: Record, new: Record, notice: Callable[[str], None]) -
     changed_modules = [name for name, digest in old.modules.items() if new.modules.get(name, digest) != digest]
     for name in changed_modules:
         notice(f"Your module {name} has changed since this run last trained.")
-    for key in old.fingerprints | new.fingerprints:
-        before, now = old.fingerprints.get(key), new.fingerprints.get(key)
-        if not (before and now and before["digest"] == now["digest"]):
-            was, is_now = (each["name"] if each else "not set" for each in (before, now))
-            detail = was if was == is_now else f"it was {was}, and is {is_now}"
-            raise Refused(f"The data under {key} has changed since the run began: {detail}.")
-    if json.dumps(old.schema) != json.dumps(new.schema):
-        raise Refused(f"The data no longer has the schema that the run began with: {old.schema}, now {new.schema}.")
+    check_same_data(old.fingerprints, new.fingerprints)
+    before, now = (_outline(Schema.from_json(each.schema)) for each in (old, new))
+    if before != now:
+        raise Refused(f"The data no longer has the schema that the run began with: {before}, now {now}.")
+
+
+def _outline(schema: Schema) -> str:
+    """Without statistics, in whose last digits two machines may differ."""
+    return f"{schema.describe_inputs()} to {schema.target}"
 
 
 def check_length(session: Session, changes: dict[str, tuple[Any, Any]], notice: Callable[[str], None]) -> None:

@@ -84,7 +84,7 @@ class Stepper:
             with running_statistics(self.model, self._out_of_step(step) if self.syncs_norms else part.size == 1):
                 with self.runner.autocast():
                     output = self.task.forward(self.replica, part)
-                loss, count = self.task.loss(output, part)
+                loss, count = self.task.training_loss(output, part)
                 if loss.requires_grad:
                     self.runner.scaler.scale(loss / (divisor or _nonzero(count))).backward()
             losses.append(loss.detach())

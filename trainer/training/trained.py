@@ -1,6 +1,7 @@
 """A run's model with its preprocessing, ready to predict."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,61 +12,90 @@ from torch import Tensor, nn
 
 from trainer.config.imports import expose_user_code
 from trainer.config.overrides import Override
-from trainer.config.settings import Config, RunnerConfig
+from trainer.config.settings import Config
 from trainer.data.batch import Batch, Padded, concatenate, leaves, map_tensors
-from trainer.data.resident import arrange, present
+from trainer.data.files import expand
+from trainer.data.gathered import arrange, present
 from trainer.data.samples import named_inputs
+from trainer.data.source import Data, Inputs, Request, Source
 from trainer.data.streams import collate
 from trainer.errors import Refused, abridge
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
 from trainer.runs.checkpoints import Checkpoints
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, check_same_data
 from trainer.schema import Field, Schema
 from trainer.tasks.task import Task
-from trainer.training.assembly import Assembly, bind_task, build_model, load_data
+from trainer.training.assembly import Assembly, bind_task, build_model, open_source
+from trainer.training.events import Observer
 
 
 @dataclass
 class Trained:
-    """Inputs are given as the training data held them: a row for each sample, in a dict or tuple if several."""
+    """Inputs are the path of a file, or arrays with a row for each sample, in a dict or tuple if there are several."""
 
     config: Config
     schema: Schema
+    fitted: Any
     model: nn.Module  # the bare module, in eval mode
     task: Task
     runner: Runner
     step: int
+    observer: Observer
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
-        whole = self.preprocess(inputs)
-        share = self.runner.scatter(whole)
-        outputs = []
-        with torch.no_grad(), self.runner.autocast():
-            for part in Batch(share, None, len(next(leaves(share)))).split(self.config.data.batch_size):
-                outputs.append(map_tensors(Tensor.cpu, self.task.forward(self.model, self.runner.place(part))))
-        return self.runner.gather(concatenate(outputs) if outputs else None)
+        return self.outputs(self.preprocess(inputs))
 
     def predict(self, inputs: Any) -> Any:
         """For each sample, its class label or its value."""
         return self.task.predict(self(inputs))["prediction"]
 
-    def with_data(self) -> Assembly:
-        """This model beside the data that its config names."""
-        data = replace(load_data(self.config, lambda text: None), schema=self.schema)
-        return Assembly(self.config, self.runner, data, self.model, self.task)
-
     def preprocess(self, inputs: Any) -> Any:
         """The inputs as the bare module takes them."""
-        given = (
-            named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"input": inputs}
-        )
+        if isinstance(inputs, str | os.PathLike):
+            return concatenate([piece.batch.input for piece in self.read([Path(inputs)])])
+        if self.fitted and "height" not in self.schema.input.dims:
+            raise Refused(
+                f"This run reads its inputs from files, as {self.config.data.component.name} does. Give a path."
+            )
+        given = named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"": inputs}
         given = dict(zip(self.schema.inputs, given.values(), strict=False)) if self.schema.call == "single" else given
         if missing := [name for name in self.schema.inputs if name not in given]:
             raise Refused(f"The model also takes {abridge(missing)}.")
         return arrange([self._present(given[name], field) for name, field in self.schema.inputs.items()], self.schema)
+
+    def read(self, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Inputs]:
+        source, request = self.source()
+        found = expand([path.absolute() for path in paths], "predict")
+        return source.unlabelled(found, self.schema, self.fitted, replace(request, keep=keep))
+
+    @torch.no_grad()
+    def outputs(self, inputs: Any) -> Any:
+        """From inputs that are already preprocessed."""
+        share, outputs = self.runner.scatter(inputs), []
+        batch = Batch(share, None, len(next(leaves(share)))).map(
+            lambda t: t.to(self.runner.dtype) if t.is_floating_point() else t
+        )
+        with self.runner.autocast():
+            for part in batch.split(4 * self.config.data.batch_size):
+                outputs.append(map_tensors(Tensor.cpu, self.task.forward(self.model, self.runner.place(part))))
+        return self.runner.gather(concatenate(outputs) if outputs else None)
+
+    def source(self) -> tuple[Source, Request]:
+        return open_source(self.config, self.observer)
+
+    def beside(self, data: Data) -> Assembly:
+        return Assembly(self.config, self.runner, replace(data, schema=self.schema), self.model, self.task)
+
+    def with_data(self, check: bool = True) -> Assembly:
+        """This model beside the data that it was trained on, which must be unchanged for the splits to hold."""
+        source, request = self.source()
+        data = source.load(replace(request, fitted=self.fitted))
+        if check and self.config.run.dir:
+            check_same_data(RunFolder(self.config.run.dir).record().fingerprints, data.fingerprints)
+        return self.beside(data)
 
     def _present(self, values: Any, field: Field) -> Any:
         if isinstance(values, list):
@@ -85,34 +115,35 @@ class Trained:
         return present(tensor, field, self.runner.dtype)
 
 
-def load(path: Path, checkpoint: int | str = "best", overrides: Sequence[Override] = ()) -> Trained:
+def load(
+    path: Path, checkpoint: int | str = "best", overrides: Sequence[Override] = (), observer: Observer | None = None
+) -> Trained:
     folder, checkpoints = RunFolder(path), Checkpoints(path)
     # The hardware that trained it may not be here.
-    here = [Override("runner.device", "cpu"), Override("runner.replicas", 1), Override("runner.compile", False)]
-    config = folder.open_config([*here, *overrides])
+    here = {"runner.device": "cpu", "runner.replicas": 1, "runner.compile": False}
+    config = folder.open_config([*(Override(key, value) for key, value in here.items()), *overrides])
     if config.runner.precision != "fp64" and not any(each.key == "runner.precision" for each in overrides):
-        config = replace(config, runner=replace(config.runner, precision=RunnerConfig().precision))
+        config = replace(config, runner=replace(config.runner, precision="auto"))
     expose_user_code(config)
     schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config.runner), Group())
+    step = _pick_step(checkpoints, checkpoint)
     with torch.random.fork_rng(devices=[]):
         model = build_model(config, schema, runner)
-    step = pick_step(checkpoints, checkpoint)
     load_scored_weights(model, checkpoints, step)
-    return Trained(config, schema, model.eval(), bind_task(config, schema, model, runner), runner, step)
+    task = bind_task(config, schema, model, runner)
+    return Trained(config, schema, folder.fitted(), model.eval(), task, runner, step, observer or Observer())
 
 
-def pick_step(checkpoints: Checkpoints, which: int | str) -> int:
+def load_scored_weights(model: nn.Module, checkpoints: Checkpoints, step: int) -> None:
+    try:
+        model.load_state_dict(checkpoints.scored_weights(step))
+    except RuntimeError as error:
+        raise Refused(f"{checkpoints.path(step)} does not fit the model as it is now built: {error}") from None
+
+
+def _pick_step(checkpoints: Checkpoints, which: int | str) -> int:
     best, steps = checkpoints.best_step(), checkpoints.steps()
     step = {"best": best, "last": steps[-1]}.get(str(which), which)
     if step not in steps:
         raise Refused(f"checkpoint={which}: expected best, last or one of the steps kept: {abridge(steps)}.")
     return int(step)
-
-
-def load_scored_weights(model: nn.Module, checkpoints: Checkpoints, step: int) -> None:
-    """The weights that evaluation scored at this step: the averaged ones, if the run kept an average."""
-    parts = checkpoints.load(step, weights_only=True)
-    try:
-        model.load_state_dict(parts["model"] | parts.get("ema", {}))
-    except RuntimeError as error:
-        raise Refused(f"{checkpoints.path(step)} does not fit the model as it is now built: {error}") from None

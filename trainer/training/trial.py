@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainer.data.batch import Batch, map_tensors
 from trainer.errors import Refused, TrainerError, user_frames
 from trainer.runner.runner import Runner
+from trainer.schema import Members
 from trainer.tasks.task import Task, describe_value
 from trainer.training.norms import running_statistics
 
@@ -43,7 +44,7 @@ def try_batch(model: nn.Module, task: Task, batch: Batch, runner: Runner, traini
     with torch.set_grad_enabled(training), running_statistics(model, batch.size == 1):
         with _traced(model, batch, layers), runner.autocast():
             output = task.forward(model, batch)
-        task.check(output, batch)
+        task.check(output.outputs[0] if isinstance(output, Members) else output, batch)
         loss = _try_loss(task, output, batch)
         if not training:
             _try_metrics(task, output, batch)
@@ -58,7 +59,7 @@ def try_batch(model: nn.Module, task: Task, batch: Batch, runner: Runner, traini
 
 def _try_loss(task: Task, output: Any, batch: Batch) -> Tensor:
     try:
-        returned = task.loss(output, batch)
+        returned = task.training_loss(output, batch)
     except _MISFITS as error:
         name = task.criterion.name if task.criterion else f"{type(task).__name__}.loss"
         shapes = f"the output {describe_value(output)} and the target {describe_value(batch.target)}"

@@ -1,0 +1,2 @@
+# Running text for a language model, or documents with labels.
+_target_: trainer.data.text.Text

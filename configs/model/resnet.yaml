@@ -1,0 +1,2 @@
+# A small residual network, for images.
+_target_: trainer.models.resnet.ResNet

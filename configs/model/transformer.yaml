@@ -1,0 +1,2 @@
+# A causal language model, or an encoder of any sequence.
+_target_: trainer.models.transformer.Transformer

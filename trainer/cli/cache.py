@@ -1,0 +1,23 @@
+"""`trainer cache`."""
+
+from trainer.cli.arguments import Arguments
+from trainer.data import cache
+from trainer.errors import Refused
+from trainer.report.text import console, plain, table
+
+
+def run_cache(arguments: Arguments) -> int:
+    words = [str(path) for path in arguments.paths]
+    if arguments.overrides or words not in ([], ["list"], ["clear"]):
+        raise Refused("`trainer cache` lists the cache, and `trainer cache clear` empties it.")
+    entries = cache.entries()
+    total = f"{len(entries):,} entries, {sum(size for _, size in entries) / 1e6:,.1f} MB, in {cache.folder()}"
+    if words == ["clear"]:
+        cache.clear()
+        console().print(plain(f"Removed {total}"), soft_wrap=True)
+        return 0
+    listing = table("decoded from", "MB", right=1)
+    for name, size in sorted(entries):
+        listing.add_row(plain(name), f"{size / 1e6:,.1f}")
+    console().print(*[listing] * bool(entries), plain(total), sep="\n")
+    return 0

@@ -1,0 +1,37 @@
+"""`trainer export`."""
+
+from pathlib import Path
+
+from trainer.cli.arguments import Arguments
+from trainer.cli.use import load_run, refuse_to_replace
+from trainer.config.overrides import Override
+from trainer.errors import Refused, suggest
+from trainer.report.terminal import Terminal
+from trainer.report.text import harmless
+from trainer.runs.folder import OWN_FILES
+
+FORMATS = ("safetensors", "pt2", "onnx")
+
+
+def run_export(arguments: Arguments) -> int:
+    arguments.at_most(1)
+    out = arguments.take_path("out")
+    kind = str(arguments.take("format", out.suffix[1:] if out and out.suffix[1:] in FORMATS else FORMATS[0]))
+    if kind not in FORMATS:
+        raise Refused(f"format={kind}: expected {', '.join(FORMATS)}. {suggest(kind, FORMATS)}")
+    arguments.overrides.insert(0, Override("runner.device", "cpu"))
+    trained = load_run(arguments, Terminal())
+    from trainer.training.export import export
+
+    run, data = arguments.paths[0], trained.config.data
+    out = out or Path(run, "export")
+    out = out / f"model.{kind}" if out.is_dir() or not out.suffix else out
+    if out.suffix == ".json":
+        raise Refused(f"out={out}: the description goes into a .json file, so the model needs another ending.")
+    for each in (out, out.with_suffix(".json")):
+        refuse_to_replace(
+            each, [*(run / name for name in OWN_FILES), *(path for path in data.path or () if path.is_file())]
+        )
+    export(trained, kind, out)
+    print(harmless(f"Wrote {out} and {out.with_suffix('.json')}"))
+    return 0

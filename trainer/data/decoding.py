@@ -1,0 +1,57 @@
+"""Open a text file, gzipped or not, in whatever encoding it was saved."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import charset_normalizer
+
+from trainer.errors import Refused
+
+_SAMPLE_BYTES = 1 << 20
+# Given every code page, the library takes short Western text for Czech or Urdu. Others are named in data.encoding.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+
+
+def open_bytes(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def encoding_of(path: Path) -> str:
+    """Judged by the first part of the file that is more than ASCII, cut where it splits no character."""
+    with reading(path, "utf-8"), open_bytes(path) as file:
+        pieces = iter(lambda: file.read(_SAMPLE_BYTES), b"")
+        sample = next((piece for piece in pieces if not piece.isascii()), b"")
+        sample = sample[:4096] if b"\0" in sample else sample + file.readline()
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if match is None:
+        raise Refused(f"{path} is not in UTF-8, UTF-16 or Windows-1252. If it is text, set data.encoding.")
+    return match.encoding
+
+
+@contextmanager
+def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
+    with reading(path, encoding), open_bytes(path) as file:
+        yield io.TextIOWrapper(file, "utf-8-sig" if is_utf8(encoding) else encoding, newline=newline)
+
+
+def is_utf8(encoding: str) -> bool:
+    return encoding.lower().replace("_", "").replace("-", "") in ("utf8", "utf8sig", "ascii")
+
+
+@contextmanager
+def reading(path: Path, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except LookupError as error:
+        if type(error) is not LookupError:
+            raise
+        raise Refused(f"data.encoding: {error}.") from None
+    except UnicodeError:
+        raise Refused(f"{path} is not text in {encoding} throughout. Set data.encoding, as in cp1252.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise Refused(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None

@@ -1,0 +1,195 @@
+"""What each column of a table is: a number, category, boolean, date, free text or identifier."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trainer.data.table.cells import Cells, Chunk
+from trainer.data.table.layout import Format, name_key
+from trainer.data.table.spellings import READERS
+from trainer.data.table.survey import RIVALS, Distinct, Reading, Survey
+from trainer.errors import Refused, abridge, suggest
+
+Kind = Literal["number", "category", "boolean", "date", "text", "identifier"]
+NUMERIC = ("number", "boolean", "date")
+
+_NAMED_LIKE_ID = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(index|idx|row|no\.?|unnamed.*|__index.*)$)|[a-z](Id|ID)$"
+)
+_KEYS = {"point": "data.decimal=point or data.decimal=comma", "dmy": "data.dates=dmy or data.dates=mdy"}
+
+
+@dataclass
+class Column:
+    name: str
+    kind: str  # a Kind, or why the column is of no use: "empty" or "constant"
+    reader: str | None = None  # how its numbers or dates are spelt
+    missing: int = 0
+    extent: str = ""  # its range, or how many values it has
+
+
+@dataclass
+class Table:
+    """One file, or several shards with the same columns in any order."""
+
+    shards: Sequence[Cells]
+    options: Format
+
+    @property
+    def names(self) -> list[str]:
+        return self.shards[0].layout.names
+
+    def find(self, wanted: int | str, key: str) -> str:
+        """A column by name or, if none has that name, by position from 0; -1 is the last."""
+        for matches in (lambda name: name == str(wanted), lambda name: name_key(name) == name_key(wanted)):
+            if found := [name for name in self.names if matches(name)]:
+                return found[0]
+        if re.fullmatch(r"-?\d+", str(wanted)) and -len(self.names) <= int(wanted) < len(self.names):
+            return self.names[int(wanted)]
+        first = self.shards[0]
+        advice = (
+            ""
+            if first.layout.has_header
+            else " It seems to have no header: give a position, data.names or data.header=true."
+        )
+        raise Refused(f"{key}: {first.path} has no column {wanted!r}. {suggest(str(wanted), self.names)}{advice}")
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for shard in self.shards:
+            places = {name_key(name): place for place, name in enumerate(shard.layout.names)}
+            if lacking := [name for name in names if name_key(name) not in places]:
+                raise Refused(
+                    f"{shard.path} lacks the columns {abridge(lacking)}. It has {abridge(shard.layout.names)}."
+                )
+            for chunk in shard.chunks():
+                yield [chunk[places[name_key(name)]] for name in names]
+
+    def distinct_chunks(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
+        for chunk in self.chunks(names):
+            yield [Distinct.of(column, self.options.missing or ()) for column in chunk]
+
+    def locate(self, row: int) -> str:
+        for shard in self.shards[:-1]:
+            if row < (size := sum(len(chunk[0]) for chunk in shard.chunks())):
+                return shard.locate(row)
+            row -= size
+        return self.shards[-1].locate(row)
+
+
+def infer(
+    table: Table, names: Sequence[str], known: Mapping[str, Column], progress: Callable[[int], None]
+) -> list[Column]:
+    """The columns with these names, judged by every row. Those that are `known` keep their kind."""
+    surveys = {name: _survey_for(name, known.get(name), table.options) for name in names}
+    rows = 0
+    for chunks in table.distinct_chunks(names):
+        for survey, chunk in zip(surveys.values(), chunks, strict=True):
+            survey.add(chunk)
+        progress(rows := rows + len(chunks[0].places))
+    if not rows:
+        raise Refused(f"{table.shards[0].path} has no rows.")
+    fitting = {
+        name: [reader for reader, each in survey.readings.items() if not each.bad] for name, survey in surveys.items()
+    }
+    # What some columns show of the file's habits settles the columns that could be read either way.
+    habits = {readers[0] for readers in fitting.values() if len(readers) == 1}
+    return [
+        _Judge(table, name, survey, known.get(name), habits).column(fitting[name]) for name, survey in surveys.items()
+    ]
+
+
+def _survey_for(name: str, known: Column | None, options: Format) -> Survey:
+    readers = [reader for reader, (kind, _) in READERS.items() if not known or kind == known.kind]
+    if known and known.kind == "boolean":
+        readers.append("point")  # as 0 and 1
+    for chosen, pair in ((options.decimal, ("point", "comma")), (options.dates, ("dmy", "mdy"))):
+        readers = [reader for reader in readers if not chosen or reader not in pair or reader == chosen]
+    return Survey(
+        bool(_NAMED_LIKE_ID.search(name)), tuple(readers) if known else (), {each: Reading() for each in readers}
+    )
+
+
+@dataclass
+class _Judge:
+    table: Table
+    name: str
+    survey: Survey
+    known: Column | None
+    habits: set[str]
+
+    def column(self, fitting: list[str]) -> Column:
+        survey, known = self.survey, self.known
+        if fitting and (known or survey.readings[fitting[0]].good):
+            return self._readable(self._reader(fitting))
+        self._refuse_a_stray_cell()
+        count, filled = len(survey.distinct - {""}), survey.rows - survey.empty
+        share = count / survey.rows_counted
+        if known:
+            kind = known.kind
+        elif len(survey.distinct) == 1 or (fitting and count == 1):
+            kind = "empty" if fitting else "constant"
+        elif survey.words >= 3 * filled and (share > 0.5 or count > 100):
+            kind = "text"
+        else:
+            kind = "identifier" if survey.rows > 20 and share > (0.3 if survey.counts_all else 0.5) else "category"
+        more = "+" * (survey.rows_counted < survey.rows)
+        return Column(
+            self.name,
+            kind,
+            None,
+            survey.rows if kind == "empty" else survey.empty,
+            f"{count:,}{more} values" * (kind != "empty"),
+        )
+
+    def _readable(self, reader: str) -> Column:
+        survey, reading = self.survey, self.survey.readings[reader]
+        kind = self.known.kind if self.known else READERS[reader][0]
+        if not self.known and reading.low == reading.high and reading.good == survey.rows:
+            kind = "constant"
+        elif not self.known and kind == "number" and reading.is_whole and survey.rows > 20:
+            is_rare = len(survey.distinct) > 0.3 * survey.rows_counted
+            if survey.counts_all or (survey.counts_rows and len(self.table.names) > 2):
+                kind = "identifier" if is_rare else "category"
+        extent = " to ".join(_spelt(each, reader) for each in (reading.low, reading.high)) if reading.good else ""
+        return Column(self.name, kind, reader, survey.rows - reading.good, extent)
+
+    def _reader(self, fitting: list[str]) -> str:
+        first, rival = fitting[0], RIVALS.get(fitting[0], "")
+        doubt = self.survey.readings[first].unlike_rival if rival in fitting else None
+        if not doubt:
+            return first
+        if len(shown := self.habits & {first, rival}) == 1:
+            return shown.pop()
+        if self.known and self.known.reader in (first, rival):
+            return str(self.known.reader)
+        # 1.234 is a fraction unless the file shows otherwise, and where commas part the cells, none marks a decimal.
+        if first == "point" and ("," not in doubt[1] or self.table.shards[0].separator == ","):
+            return first
+        raise Refused(f"{self._cell(*doubt)} can be read in two ways, and no other value decides. Set {_KEYS[first]}.")
+
+    def _refuse_a_stray_cell(self) -> None:
+        """A column of numbers or dates with a few cells that are neither must not quietly become a category."""
+        readings = {name: each for name, each in self.survey.readings.items() if each.first_bad}
+        for reader, reading in sorted(readings.items(), key=lambda item: item[1].bad)[:1]:
+            assert reading.first_bad
+            kind = READERS[reader][0]
+            mostly = reading.good >= 4 * reading.bad and (len(self.survey.distinct) > 12 or reading.bad <= 2)
+            if self.known or (mostly and kind != "boolean"):
+                raise Refused(
+                    f"{self._cell(*reading.first_bad)} is not a {kind}, as the rest of the column is. Correct it, "
+                    "list it "
+                    "in data.missing, or give the column another kind in data.types."
+                )
+
+    def _cell(self, row: int, value: str) -> str:
+        return f"{self.table.locate(row)}, column {self.name}: {value[:60]!r}"
+
+
+def _spelt(value: float, reader: str) -> str:
+    if READERS[reader][0] != "date":
+        return f"{value:.6g}"
+    stamp = str(np.datetime64(round(value), "s"))
+    return stamp[11:16] if reader == "clock" else stamp[:10]

@@ -1,0 +1,151 @@
+"""Numbers, dates and words, however people spell them. Each reader takes an Arrow array of text."""
+
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]  # NaN where the text does not read that way
+
+_MISSING = (
+    r"(?i)^(|n/?a|n\.a\.?|<na>|nan|nat|null|none|nil|missing|[+-]?inf(inity)?|[?*.\-–—]+|\\N|#n/a|#[a-z/0]+[!?])$"  # noqa: RUF001
+)
+_TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
+_MONTHS = pa.array("jan feb mar apr may jun jul aug sep oct nov dec".split())
+_CLOCK = r"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
+_DATE = (
+    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<a>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?P<mark>[-/. ]) ?"
+    r"(?P<b>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?:[-/., ]+(?P<c>\d{1,4}))?"
+    rf"(?:[t, ]+{_CLOCK} ?(?:z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?$"
+)
+
+
+def means_missing(text: pa.Array) -> NDArray[np.bool_]:
+    """Among numbers and dates, that is. Among words, `None` and `?` may be real values."""
+    return pc.match_substring_regex(text, _MISSING).to_numpy(zero_copy_only=False)
+
+
+def word_key(text: pa.Array) -> pa.Array:
+    """Words match whatever their letter case. Single letters do not, since `a` and `A` are often two classes."""
+    text = (
+        text
+        if pc.all(pc.string_is_ascii(text)).as_py()
+        else pa.array([unicodedata.normalize("NFC", each) for each in text.to_pylist()], pa.string())
+    )
+    return pc.if_else(pc.equal(pc.utf8_length(text), 1), text, pc.utf8_lower(text))
+
+
+def tokens(text: pa.Array) -> pa.ListArray:
+    """Words and signs in lower case. Digits become zeros, so that phone numbers of one shape are one token."""
+    spaced = pc.replace_substring_regex(
+        word_key(text), r"([^\pL\pN\pM\s]|\p{Han}|\p{Hiragana}|\p{Katakana}|\pN+)", r" \1 "
+    )
+    return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring_regex(spaced, r"\d", "0")))
+
+
+def _number(text: pa.Array, point: str, group: str) -> Values:
+    text = pc.replace_substring_regex(text, r"[\p{Sc}\s\x{a0}\x{202f}]*\p{Sc}[\s\x{a0}]*|[\s\x{a0}\x{202f}]+(%)", r"\1")
+    text = pc.replace_substring_regex(
+        pc.replace_substring(text, "\N{MINUS SIGN}", "-"), r"^\((.*)\)$|^(\d.*)-$", r"-\1\2"
+    )
+    marks = rf"[{group} '’\x{{a0}}\x{{202f}}]"  # noqa: RUF001
+    whole = rf"\d+|[1-9]\d{{0,2}}({marks}\d{{3}})+|[1-9]\d?([{group}]\d\d)+[{group}]\d{{3}}"
+    valid = pc.match_substring_regex(text, rf"^[+-]?(({whole})([{point}]\d*)?|[{point}]\d+)([eE][+-]?\d+)?%?$")
+    digits = pc.replace_substring(pc.replace_substring_regex(text, rf"{marks}|%|^\+", ""), point, ".")
+    values = _floats(pc.if_else(valid, digits, None))
+    return np.where(pc.ends_with(text, "%").to_numpy(zero_copy_only=False), values / 100, values)
+
+
+def _with_point(text: pa.Array) -> Values:
+    try:
+        values = _floats(text)
+    except pa.ArrowInvalid:
+        values = _number(text, point=".", group=",")
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _with_comma(text: pa.Array) -> Values:
+    return _number(text, point=",", group=".")
+
+
+def _truth(text: pa.Array) -> Values:
+    index = pc.index_in(pc.utf8_lower(text), pa.array(list(_TRUTHS))).fill_null(len(_TRUTHS))
+    return np.array([*_TRUTHS.values(), np.nan])[index.to_numpy()]
+
+
+def seconds(stamps: pa.Array) -> Values:
+    return _floats(stamps.cast(pa.int64())) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[stamps.type.unit]
+
+
+def _date(text: pa.Array, day_first: bool) -> Values:
+    """Seconds since 1970. `day_first` matters only where neither a four-digit year nor a month's name comes first."""
+    try:
+        return seconds(text.cast(pa.timestamp("us")))
+    except pa.ArrowInvalid:
+        parts = pc.extract_regex(pc.utf8_lower(text), _DATE)
+    (a, a_named), (b, b_named), (c, _) = (_part(parts, name) for name in "abc")
+    a_long, b_long, c_long = (_floats(pc.utf8_length(pc.struct_field(parts, name))) == 4 for name in "abc")
+    no_day, dotted = (
+        np.isnan(c),
+        pc.equal(pc.struct_field(parts, "mark"), ".").fill_null(False).to_numpy(zero_copy_only=False),
+    )
+    year_first = a_long & ~a_named
+    month_first = ~year_first & (no_day | a_named | (~b_named & ~dotted & (not day_first)))
+    year = np.where(year_first, a, np.where(no_day, b, c))
+    month = np.where(month_first, a, b)
+    day = np.where(no_day, 1, np.where(year_first, c, np.where(month_first, b, a)))
+    year = np.where(year < 100, year + np.where(year < 69, 2000, 1900), year)
+    valid = (month >= 1) & (month <= 12) & (day >= 1) & (year > 1000) & (year < 3000)
+    # 1.5, 3-4 and 1.2.3 are numbers, scores and versions.
+    valid &= np.where(
+        no_day,
+        (year_first | b_long | a_named) & ~dotted,
+        ~dotted | year_first | c_long | (_floats(pc.utf8_length(text)) >= 8),
+    )
+    months = np.where(valid, (year - 1970) * 12 + month - 1, 0).astype("datetime64[M]")
+    first, following = (each.astype("datetime64[D]").astype(float) for each in (months, months + 1))
+    zone = np.nan_to_num(_part(parts, "zone_hour")[0]) * 3600 + np.nan_to_num(_part(parts, "zone_minute")[0]) * 60
+    zone *= np.where(
+        pc.equal(pc.struct_field(parts, "sign"), "-").fill_null(False).to_numpy(zero_copy_only=False), -1, 1
+    )
+    return np.where(valid & (first + day <= following), (first + day - 1) * 86400 + _clock(parts) - zone, np.nan)
+
+
+def _time_of_day(text: pa.Array) -> Values:
+    parts = pc.extract_regex(pc.utf8_lower(text), f"^{_CLOCK}$")
+    is_decimal = pc.match_substring_regex(text, r"^\d+\.\d+$").to_numpy(zero_copy_only=False)
+    return np.where(parts.is_valid().to_numpy(zero_copy_only=False) & ~is_decimal, _clock(parts), np.nan)
+
+
+def _clock(parts: pa.StructArray) -> Values:
+    hour, minute, second = (np.nan_to_num(_part(parts, name)[0]) for name in ("hour", "minute", "second"))
+    half = _floats(pc.index_in(pc.struct_field(parts, "half"), pa.array(["am", "pm"])))
+    hour = np.where(np.isnan(half), hour, hour % 12 + 12 * half)
+    return np.where((hour <= 24) & (minute < 60) & (second < 61), hour * 3600 + minute * 60 + second, np.nan)
+
+
+def _part(parts: pa.StructArray, name: str) -> tuple[Values, NDArray[np.bool_]]:
+    """One captured group as a number, and whether it was a month's name."""
+    text = pc.struct_field(parts, name)
+    month = _floats(pc.index_in(pc.utf8_slice_codeunits(text, 0, 3), _MONTHS)) + 1
+    number = _floats(pc.if_else(pc.ascii_is_decimal(pc.utf8_slice_codeunits(text, 0, 1)), text, None))
+    return np.where(np.isnan(month), number, month), ~np.isnan(month)
+
+
+def _floats(array: pa.Array) -> Values:
+    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+# Each way to read a column, with the kind that it gives. Where several fit a whole column, the first is taken.
+READERS: dict[str, tuple[str, Callable[[Any], Values]]] = {
+    "point": ("number", _with_point),
+    "comma": ("number", _with_comma),
+    "truth": ("boolean", _truth),
+    "clock": ("date", _time_of_day),
+    "dmy": ("date", lambda text: _date(text, day_first=True)),
+    "mdy": ("date", lambda text: _date(text, day_first=False)),
+}

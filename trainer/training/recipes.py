@@ -1,0 +1,75 @@
+"""Default settings that depend on the data: one rule for each kind, scaled by its size and nothing else.
+
+A config names its `recipe`. The rule then fills the keys that the user left alone, and the run records the numbers.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from trainer.config.saved import with_values
+from trainer.config.settings import Config
+from trainer.data.source import Data
+
+Values = dict[str, Any]
+
+
+def table(data: Data, samples: int) -> Values:
+    batch = _power_of_two(samples / 100, 32, 1024)
+    return {"data.batch_size": batch, "train.epochs": _epochs(3_000 * batch, samples, 1, 40)}
+
+
+def images(data: Data, samples: int) -> Values:
+    return {"data.batch_size": _power_of_two(samples / 50, 16, 128), "train.epochs": _epochs(320_000, samples, 1, 40)}
+
+
+def text(data: Data, samples: int) -> Values:
+    if data.schema.target and data.schema.target.vocab_size:
+        return {"data.batch_size": 16, "train.steps": min(3_000, max(100, 5 * samples // 16))}
+    model = {"Transformer.width": 64, "Transformer.depth": 1, "Transformer.dropout": 0.2}
+    return {"data.batch_size": 32, "train.epochs": _epochs(40_000, samples, 2, 30), **model}
+
+
+def series(data: Data, samples: int) -> Values:
+    batch = _power_of_two(samples / 100, 16, 256)
+    return {"data.batch_size": batch, "train.epochs": _epochs(1_500 * batch, samples, 1, 100)}
+
+
+def pretrained(data: Data, samples: int) -> Values:
+    return {"data.batch_size": 32, "train.epochs": _epochs(20_000, samples, 2, 10)}
+
+
+_RULES: dict[str, Callable[[Data, int], Values]] = {
+    rule.__name__: rule for rule in (table, images, text, series, pretrained)
+}
+
+
+def apply_recipe(config: Config, data: Data) -> tuple[Config, Values]:
+    """The config under its recipe, and the values that the recipe set."""
+    samples = data.splits["train"].size
+    if config.recipe is None or samples is None:
+        return config, {}
+    # A rule's sizes suit one class, so it writes them under that class's name.
+    own = f"{config.model.component.name}."
+    values = {
+        key.replace(own, "model."): value
+        for key, value in _RULES[config.recipe](data, samples).items()
+        if key[0].islower() or key.startswith(own)
+    }
+    values = left_to_us(config, values)
+    return with_values(replace(config, recipe=None), values), values
+
+
+def left_to_us(config: Config, values: Values) -> Values:
+    """Those of the values whose keys the user did not set. Setting the epochs or the steps counts for both."""
+    return {key: value for key, value in values.items() if config.origins.get(key, "packaged ").startswith("packaged ")}
+
+
+def _power_of_two(near: float, least: int, most: int) -> int:
+    return min(most, max(least, 2 ** round(math.log2(near))))
+
+
+def _epochs(budget: int, samples: int, least: int, most: int) -> int:
+    """As many as it takes to see about `budget` samples."""
+    return min(most, max(least, round(budget / samples)))

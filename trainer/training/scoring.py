@@ -1,0 +1,35 @@
+"""`trainer eval`: a saved run's metrics on its test split, or on other files."""
+
+from dataclasses import dataclass
+
+from trainer.data.files import expand
+from trainer.data.source import Data
+from trainer.errors import Refused
+from trainer.training.evaluate import evaluate, evaluate_baseline
+from trainer.training.trained import Trained
+
+
+@dataclass
+class Scores:
+    step: int
+    metrics: dict[str, float]
+    baseline: dict[str, float]
+    baseline_name: str
+
+
+def score(trained: Trained, is_other_data: bool) -> Scores:
+    """Test data with a path of its own is read alone. A held-out split needs the data that it was held out of."""
+    config = trained.config
+    if config.data.test_path and config.data.component.name != "Custom":
+        source, request = trained.source()
+        paths = expand(config.data.test_path, "data.test_path")
+        data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.fitted, request)}, {})
+        assembly = trained.beside(data)
+    else:
+        assembly = trained.with_data(check=not is_other_data)
+    split = next((name for name in ("test", "val") if name in assembly.data.splits), None)
+    if split is None:
+        raise Refused("This run has no test or validation split. Give it one: data.test_path=FILE.")
+    return Scores(
+        trained.step, evaluate(assembly, split), evaluate_baseline(assembly, split), trained.task.trivial_name
+    )
