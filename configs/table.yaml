@@ -4,8 +4,8 @@ defaults:
   - model: tabm
   - schedule: cosine
 
-recipe: table  # sets the batch size and the length from the number of rows
+recipe: table  # sets the batch size, the length and the ensemble's size from the number of rows
 optim:
-  lr: 3e-3
+  lr: 5e-3
 schedule:
   warmup: 0.05

@@ -100,7 +100,7 @@ def parameters(target: Any) -> dict[str, Parameter]:
     found: dict[str, Parameter] = {}
     for index, signature in enumerate(_signatures(target)):
         for name, parameter in signature.parameters.items():
-            if parameter.kind in _NAMED and name != "self":
+            if parameter.kind in _NAMED:
                 # The subclass may fill a parent's argument itself, so it is never required.
                 optional = index > 0 and parameter.default is Parameter.empty
                 found.setdefault(name, parameter.replace(default=None) if optional else parameter)
@@ -117,7 +117,7 @@ def _signatures(target: Any) -> list[inspect.Signature]:
         if function is object.__init__ or function.__qualname__ == "Module.__init__":
             return signatures or [inspect.Signature()]
         try:
-            signatures.append(inspect.signature(function))
+            signatures.append(inspect.signature(functools.partial(function, None) if is_class else function))
         except ValueError:  # a builtin
             return [inspect.Signature([Parameter("kwargs", Parameter.VAR_KEYWORD)])]
         if not _has_kwargs(signatures[-1]):

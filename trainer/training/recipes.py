@@ -17,7 +17,8 @@ Values = dict[str, Any]
 
 def table(data: Data, samples: int) -> Values:
     batch = _power_of_two(samples / 100, 32, 1024)
-    return {"data.batch_size": batch, "train.epochs": _epochs(3_000 * batch, samples, 1, 40)}
+    length = {"data.batch_size": batch, "train.epochs": _epochs(2_000 * batch, samples, 1, 20)}
+    return length | {"TabM.members": 16 if samples < 5_000 else 8}
 
 
 def images(data: Data, samples: int) -> Values:

@@ -17,7 +17,8 @@ from trainer.data.table.store import Store
 _MOST_CATEGORIES, _MOST_WORDS = 256, 8_192
 _FITTED_VALUES = 4_000_000  # statistics come from an even sample of this many cells
 _PERIODS = {"day": 86_400, "week": 7 * 86_400, "year": 365.2425 * 86_400}
-_MOST_BINS, _ROWS_PER_BIN, _BINS_IN_ALL = 96, 100, 2_048
+_MOST_BINS, _ROWS_PER_BIN, _BINS_IN_ALL = 256, 100, 2_048
+_MOST_BINNED_COLUMNS = 128
 _OUTLIER = 3.0  # standard deviations, past which values are squashed
 
 
@@ -42,6 +43,7 @@ def fit(store: Store, columns: Sequence[Column], rows: Rows) -> list[Feature]:
     rows = rows[:: 1 + len(rows) * max(len(columns), 8) // _FITTED_VALUES]
     numbers, codes = (np.concatenate(list(cache.in_pieces(store.arrays[name], rows))) for name in ("numbers", "codes"))
     features, bins = [], min(_MOST_BINS, len(rows) // _ROWS_PER_BIN, _BINS_IN_ALL // max(1, numbers.shape[1]))
+    bins *= numbers.shape[1] <= _MOST_BINNED_COLUMNS
     for column in columns:
         if column.kind in NUMERIC:
             features.append(_fit_numeric(column, numbers[:, store.place(column.name)], bins))
@@ -105,7 +107,7 @@ def _fit_numeric(column: Column, values: NDArray[np.float64], bins: int) -> Feat
     feature = Feature(column.name, column.kind, column.reader, flags_missing=len(present) < len(values))
     if len(present):
         feature.mean, feature.scale = float(present.mean()), float(present.std()) or 1.0
-    if column.kind == "number" and bins > 1 and len(distinct := np.unique(present)) > 2:
+    if column.kind == "number" and bins >= 4 and len(distinct := np.unique(present)) > 2:
         # Half the edges divide the rows evenly and half the distinct values, for columns of mostly zeros.
         edges = np.concatenate(
             [np.quantile(each, np.linspace(0, 1, 1 + bins // 2), method="nearest") for each in (present, distinct)]
