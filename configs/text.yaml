@@ -4,7 +4,7 @@ defaults:
   - model: transformer
   - schedule: linear
 
-recipe: text  # sets the batch size and the length from the amount of text, and a smaller model for documents
+recipe: text  # sets the batch size, the length and the model's size from the amount of text
 optim:
   lr: 4e-3
   betas: [0.9, 0.99]

@@ -273,10 +273,11 @@ def test_each_fold_fits_its_own_preprocessing(cli):
         ("a,outcome\n1,2\n1,3\n", "", "no column to learn from"),
         ("a,outcome\n1,2\n2,1\n", "data.target=null", "has a, outcome"),
         ("name,kind\nant,bug\noak,tree\n", "data.target=1", "data.header"),
+        ("shop,outcome\na,1\nb,2\nTotal,3\n", "", "line 4 begins with 'Total'"),
         ("\0\1\2" * 9, "", "not a text file"),
         (",".join(["1"] * 30_000), "", "limit is 20,000"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_table_that_cannot_be_used_is_refused_by_cause(cli, text, options, expected):
     Path("t.csv").write_text(text)

@@ -38,7 +38,7 @@ ROWS = {
         "test/mse",
     ),
     "shakespeare": (f"config=text {SHAKESPEARE}", "val/loss"),
-    "shakespeare-short": (f"config=text {SHAKESPEARE} train.steps=400", "val/loss"),
+    "shakespeare-short": (f"config=text {SHAKESPEARE} train.steps=700", "val/loss"),
     "nanogpt": (f"config={HERE}/nanogpt_cpu.yaml {SHAKESPEARE}", "val/loss"),
     "cifar10": ("config=images data.path=cifar10", "test/accuracy"),
     "ants_bees": ("config=finetune_images data.path=ants_bees data.test_fraction=0", "val/accuracy"),

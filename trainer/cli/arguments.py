@@ -59,7 +59,11 @@ class Arguments:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """torch makes a great many lasting objects as it loads. The collector need not visit them, then or later."""
+    """Around the first import of torch."""
+    # Its threads spin while they wait for each other, by default for so long that a busy core slows a run badly.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    # It makes a great many lasting objects as it loads, which the collector need not visit, then or later.
     gc.disable()
     try:
         yield

@@ -1,6 +1,7 @@
 """`trainer VERB [PATH ...] [key=value ...]`: find the verb, call it, and turn its end into an exit status."""
 
 import atexit
+import io
 import sys
 import threading
 from collections.abc import Sequence
@@ -55,6 +56,8 @@ Exit status: 0 done or paused, 2 config or data refused, 1 run failed, 130 or 14
 
 def run() -> NoReturn:
     interrupt_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end the run
     status = main(sys.argv[1:])
     if threading.active_count() > 1:  # the user's code may have left work to finish
         sys.exit(status)

@@ -7,7 +7,7 @@ import mmap
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +103,19 @@ def in_pieces(array: NDArray[Any], rows: NDArray[np.integer] | None = None) -> I
             yield array[rows[first:last]]
         if len(array) > stride:
             release([array])
+
+
+def sparingly(gather: Callable[[Any], NDArray[Any]], arrays: Collection[NDArray[Any]]) -> Callable[[Any], NDArray[Any]]:
+    """`gather`, for sorted rows that lie all over these arrays, without mapping all of the arrays at once."""
+
+    def piece_by_piece(rows: NDArray[np.integer]) -> NDArray[Any]:
+        pieces = []
+        for some in np.array_split(rows, min(len(rows), 1 + sum(array.nbytes for array in arrays) // 2**25)):
+            pieces.append(gather(some))
+            release(arrays)
+        return np.concatenate(pieces)
+
+    return piece_by_piece
 
 
 @contextmanager

@@ -39,6 +39,8 @@ class GatheredSplit(Split):
         stored = sum(array.nbytes for array in self.arrays)
         keys = keys_in_order(self.size, epoch, row_bytes=1 + stored // (1 + int(self.rows[-1])))
         limit = epoch.memory_limit or psutil.virtual_memory().available // 2
+        if stored > limit:
+            cache.release(self.arrays)
         allowed = _mapped_bytes() + limit // 2 if stored > limit else None
         while chunk := list(islice(keys, self.batches_per_gather(epoch))):
             for each, batch in zip(chunk, self.batches(chunk, epoch), strict=True):

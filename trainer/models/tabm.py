@@ -16,7 +16,15 @@ class TabM(nn.Module):
     It follows the idea of TabM, by Gorishniy, Kotelnikov and Babenko.
     """
 
-    def __init__(self, schema: Schema, out_features: int, width: int = 128, depth: int = 2, members: int = 8, dropout: float = 0.1) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        out_features: int,
+        width: int = 128,
+        depth: int = 2,
+        members: int = 8,
+        dropout: float = 0.1,
+    ) -> None:
         super().__init__()
         vector = schema.input
         if len(vector.shape) != 1 or not vector.numel:
@@ -56,7 +64,9 @@ class _Piecewise(nn.Module):
 
     def __init__(self, vector: Field) -> None:
         super().__init__()
-        bins = [(owner, left, right - left) for owner, edges in enumerate(vector.bins) for left, right in pairwise(edges)]
+        bins = [
+            (owner, left, right - left) for owner, edges in enumerate(vector.bins) for left, right in pairwise(edges)
+        ]
         for name, values in zip(("owners", "lefts", "widths"), zip(*bins, strict=True), strict=True):
             self.register_buffer(name, torch.tensor(values))
         self.register_buffer("owned", nn.functional.one_hot(self.owners, len(vector.bins)).float(), persistent=False)

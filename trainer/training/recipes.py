@@ -22,12 +22,13 @@ def table(data: Data, samples: int) -> Values:
 
 
 def images(data: Data, samples: int) -> Values:
-    return {"data.batch_size": _power_of_two(samples / 50, 16, 128), "train.epochs": _epochs(320_000, samples, 1, 40)}
+    return {"data.batch_size": _power_of_two(samples / 50, 16, 128), "train.epochs": _epochs(360_000, samples, 1, 40)}
 
 
 def text(data: Data, samples: int) -> Values:
     if data.schema.target and data.schema.target.vocab_size:
-        return {"data.batch_size": 16, "train.steps": min(3_000, max(100, 5 * samples // 16))}
+        steps = min(5_000, max(100, 2 * samples // 16))
+        return {"data.batch_size": 16, "train.steps": steps, "Transformer.depth": 2 if steps < 5_000 else 4}
     model = {"Transformer.width": 64, "Transformer.depth": 1, "Transformer.dropout": 0.2}
     return {"data.batch_size": 32, "train.epochs": _epochs(40_000, samples, 2, 30), **model}
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from trainer.data.streams import prefetch
 from trainer.data.table.cells import Cells, Chunk
 from trainer.data.table.layout import Format, name_key
 from trainer.data.table.spellings import READERS
@@ -19,6 +20,7 @@ NUMERIC = ("number", "boolean", "date")
 _NAMED_LIKE_ID = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(index|idx|row|no\.?|unnamed.*|__index.*)$)|[a-z](Id|ID)$"
 )
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _KEYS = {"point": "data.decimal=point or data.decimal=comma", "dmy": "data.dates=dmy or data.dates=mdy"}
 
 
@@ -68,8 +70,8 @@ class Table:
                 yield [chunk[places[name_key(name)]] for name in names]
 
     def distinct_chunks(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
-        for chunk in self.chunks(names):
-            yield [Distinct.of(column, self.options.missing or ()) for column in chunk]
+        missing = self.options.missing or ()
+        return prefetch([Distinct.of(column, missing) for column in chunk] for chunk in self.chunks(names))
 
     def locate(self, row: int) -> str:
         for shard in self.shards[:-1]:
@@ -91,6 +93,11 @@ def infer(
         progress(rows := rows + len(chunks[0].places))
     if not rows:
         raise Refused(f"{table.shards[0].path} has no rows.")
+    first_cells = chunks[0].text().take(chunks[0].places[-2:]).to_pylist()
+    if [bool(_TOTAL.fullmatch(cell)) for cell in first_cells] == [False, True] and (
+        chunks[0].places == chunks[0].places[-1]
+    ).sum() == 1:
+        raise Refused(f"{table.locate(rows - 1)} begins with {first_cells[1]!r}, so it sums up the others. Remove it.")
     fitting = {
         name: [reader for reader, each in survey.readings.items() if not each.bad] for name, survey in surveys.items()
     }

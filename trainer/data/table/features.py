@@ -70,7 +70,7 @@ class Encoder:
         self.mean, self.scale = (np.array([getattr(each, name) for each in self.numeric]) for name in ("mean", "scale"))
         self.low, self.high = np.array([each.bounds or [-np.inf, np.inf] for each in self.numeric]).reshape(-1, 2).T
         self.flagged = [index for index, each in enumerate(self.numeric) if each.flags_missing]
-        cycles = [(index, 2 * np.pi / period) for index, each in enumerate(self.numeric) for period in each.periods]
+        cycles = [(index, 1 / period) for index, each in enumerate(self.numeric) for period in each.periods]
         self.cyclic, self.speeds = [index for index, _ in cycles], np.array([speed for _, speed in cycles])
         self.width = len(self.numeric) + len(self.flagged) + 2 * len(cycles)
         self.listed: list[tuple[Feature, int, NDArray[np.int64]]] = []
@@ -85,8 +85,11 @@ class Encoder:
         vectors = np.zeros((len(rows), self.width), np.float32)
         raw = self.store.arrays["numbers"].take(rows, axis=0)[:, self.places]
         standard = _squashed((raw.clip(self.low, self.high) - self.mean) / self.scale)
-        angles = raw[:, self.cyclic] * self.speeds
-        dense = np.concatenate([standard, np.isnan(raw[:, self.flagged]), np.sin(angles), np.cos(angles)], axis=1)
+        turns = raw[:, self.cyclic] * self.speeds
+        angles = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)  # whose sines are several times faster
+        dense = np.concatenate(
+            [standard, np.isnan(raw[:, self.flagged]), np.sin(angles), np.cos(angles)], axis=1, dtype=np.float32
+        )
         vectors[:, : dense.shape[1]] = np.where(np.isnan(dense), 0, dense)
         codes = self.store.arrays["codes"].take(rows, axis=0)
         for feature, start, lookup in self.listed:
@@ -123,7 +126,8 @@ def _fit_numeric(column: Column, values: NDArray[np.float64], bins: int) -> Feat
 
 def _squashed(standard: NDArray[np.float64]) -> NDArray[np.float64]:
     far = abs(standard) > _OUTLIER
-    standard[far] = np.sign(standard[far]) * (_OUTLIER + np.log1p(abs(standard[far]) - _OUTLIER))
+    if far.any():
+        standard[far] = np.sign(standard[far]) * (_OUTLIER + np.log1p(abs(standard[far]) - _OUTLIER))
     return standard
 
 

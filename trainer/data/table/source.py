@@ -114,8 +114,11 @@ class Table(Columns, Source):
         described = target.describe(store, roles["targets"], request.target_kind, self.labels)
         targets = target.encoder(store, described, self.labels, "data.path")
         _tell_of_dropped_rows(store, paths["train"], request)
+        surveyed = cache.sparingly(targets, store.arrays.values())
 
-        rows = self._rows(store, described, targets, Holdout.of(request.config, set(paths), val=0.1, test=0.1), request)
+        rows = self._rows(
+            store, described, surveyed, Holdout.of(request.config, set(paths), val=0.1, test=0.1), request
+        )
         used = [column for column in store.columns if column.name in roles["inputs"]]
         fitted = request.fitted or {"features": list(map(asdict, features.fit(store, used, rows["train"])))}
         fitted = fitted | {
@@ -145,7 +148,14 @@ class Table(Columns, Source):
             columns=tuple(each.name for each in encoder.numeric),
             bins=tuple(tuple(each.bins) for each in encoder.numeric),
         )
-        schema = Schema({"input": vector}, with_statistics(described, targets, rows["train"]))
+        schema = Schema({"input": vector}, with_statistics(described, surveyed, rows["train"]))
+        shares = zip(schema.target.classes or (), schema.target.mean, strict=False) if schema.target else ()
+        if rare := [
+            label for label, share in shares if round(share * len(rows["train"])) < 3 and not described.multi_label
+        ]:
+            request.notice(
+                f"These classes have under three training rows. Are they misspelt? {abridge(map(repr, rare))}"
+            )
         splits: dict[str, Split] = {name: TableSplit(encoder, targets, chosen) for name, chosen in rows.items()}
         splits |= {
             name: self.labelled(each, schema, fitted, request) for name, each in paths.items() if name != "train"

@@ -34,7 +34,7 @@ def word_key(text: pa.Array) -> pa.Array:
     text = (
         text
         if pc.all(pc.string_is_ascii(text)).as_py()
-        else pa.array([unicodedata.normalize("NFC", each) for each in text.to_pylist()], pa.string())
+        else pa.array([unicodedata.normalize("NFKC", each) for each in text.to_pylist()], pa.string())
     )
     return pc.if_else(pc.equal(pc.utf8_length(text), 1), text, pc.utf8_lower(text))
 
