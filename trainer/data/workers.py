@@ -5,16 +5,18 @@ import os
 import pickle
 import signal
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainer.errors import Failed, portable
-from trainer.processes import die_with_parent
+from trainer.processes import describe_exit, die_with_parent
 
 
 def mapped(
@@ -85,7 +87,7 @@ def _load(dataset: Dataset[Any], **options: Any) -> Generator[Any, None, None]:
             except StopIteration:
                 return
             except (RuntimeError, OSError, EOFError) as error:
-                raise Failed(f"A data worker died: {error}") from None
+                raise _death(workers, error) from None
             if isinstance(result, _Failure):
                 raise result.error
             yield result
@@ -98,6 +100,18 @@ def _load(dataset: Dataset[Any], **options: Any) -> Generator[Any, None, None]:
         for worker in workers:
             worker.kill()
             worker.join()
+
+
+def _death(workers: Collection[BaseProcess], error: Exception) -> Failed:
+    """A worker that dies with a batch half sent shows first as a broken connection."""
+    with suppress(RuntimeError):  # torch raises this on learning of the death
+        wait([worker.sentinel for worker in workers], timeout=1)
+    for worker in workers:
+        with suppress(RuntimeError):
+            worker.join(0.05)
+        if worker.exitcode is not None:
+            return Failed(f"A data worker (pid {worker.pid}) {describe_exit(worker.exitcode)}.")
+    return Failed(f"A data worker failed: {error}")
 
 
 def _start_worker(_: int) -> None:
