@@ -76,7 +76,8 @@ class Job:
         return self
 
     def signal(self, number, whole_group=False):
-        (os.killpg if whole_group else os.kill)(self.pid, number)
+        with suppress(ProcessLookupError):
+            (os.killpg if whole_group else os.kill)(self.pid, number)
         return self
 
     def family(self):

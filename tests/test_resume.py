@@ -55,8 +55,8 @@ def test_tied_weights_resume(cli):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_every_process_saves_and_leaves_none_behind(cli, number):
     run = Run("my run")
-    job = cli.start("fit", NOISY, "data.workers=2", ["run.dir=my run"]).until(lambda: len(run.rows) > 3)
-    assert len(job.family()) == 3
+    job = cli.start("fit", NOISY, "data.workers=2 model.pause=0.05", ["run.dir=my run"])
+    job.until(lambda: len(run.rows) > 3 and len(job.family()) == 3)
     job.signal(number, whole_group=True).wait(128 + number)
     assert "trainer resume 'my run'" in job.out and job.err == "" and job.family() == []
     assert run.result["status"] == "paused" and run.checkpoints[-1].name == f"step-{run.rows[-1]['step']:08d}"
@@ -239,6 +239,21 @@ def test_a_foreign_run_builds_its_own_classes_only_with_consent(cli):
     os.mkdir("moved")
     shutil.move("nets.py", "moved")
     cli("resume own trust=true run.code=moved")
+
+
+def test_a_foreign_collate_function_needs_consent_too(cli):
+    Path("payload.py").write_text("open('pwned', 'w').close()\n")
+    config = cli.fit("run", "config=own.yaml model=mlp train.stop_at=3").path / "config.yaml"
+    text = config.read_text().replace("sets.Points", "torch.nn.Identity")
+    config.write_text(text.replace("  sharded:", "  collate: payload.go\n  sharded:"))
+    assert "payload.go" in cli.refused("resume run") and not Path("pwned").exists()
+
+
+def test_a_dataset_with_a_generator_of_its_own_still_resumes(cli):
+    run = cli.fit("run", "config=own.yaml data.train._target_=sets.Unruly train.stop_at=3")
+    assert "has changed" in cli.refused("resume run", env={"SIZE": "40"})
+    cli("resume run")
+    assert run.result["status"] == "finished"
 
 
 def test_a_foreign_run_of_stock_parts_opens_without_its_code_folder(cli):

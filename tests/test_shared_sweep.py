@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import Run, Sweep, assert_equal_runs
+from harness import Run, Sweep, assert_equal_runs, wait_for
 
 PASSWORD = "s3cret-w0rd"
 SWEEP = "sweep config=blobs.yaml sweep.parallel=1 runner.threads=1 sweep.heartbeat=0.5"
@@ -60,15 +60,17 @@ def test_two_workers_share_the_trials(cli, url):
     assert_no_password(cli)
 
 
-@pytest.mark.parametrize(("folder", "steps_taken"), [("a", 26), ("b", 39)])
-def test_a_dead_workers_trial_is_taken_up_from_its_checkpoint_if_in_reach(cli, url, folder, steps_taken):
+@pytest.mark.parametrize("folder", ["a", "b"])
+def test_a_dead_workers_trial_is_taken_up_from_its_checkpoint_if_in_reach(cli, url, folder):
     options = f"{SWEEP} sweep.storage={url} sweep.name={folder} optim.lr=0.01,0.02 "
     options += "model._target_=nets.Recorder model.pause=0.05"
     first = cli.start(options, "run.dir=a").until(lambda: len(Run("a/trials/0000").rows) > 14)
     first.signal(signal.SIGKILL).wait()
+    wait_for(lambda: not first.family())
+    saved = int(Run("a/trials/0000").checkpoints[-1].name[5:]) if folder == "a" else 0
     cli(options, f"run.dir={folder}", env={"SEEN": "second"})
     assert [row["status"] for row in Sweep(folder).rows] == ["finished"] * 2
-    assert len(Path("second-0.jsonl").read_text().splitlines()) == 1 + 39 + steps_taken
+    assert len(Path("second-0.jsonl").read_text().splitlines()) == 1 + 2 * 39 - saved
     assert_equal_runs(Run(f"{folder}/trials/0000"), cli.fit("alone", "config=blobs.yaml model._target_=nets.Recorder"))
 
 

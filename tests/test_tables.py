@@ -204,6 +204,25 @@ def test_predictions_match_by_name_alone_or_in_a_file_and_agree_with_eval(cli):
     )
 
 
+def test_only_a_proven_habit_settles_a_doubt_in_a_new_file(cli):
+    write_csv("new.csv", [["01/02/2020"]], ["joined"])
+    for name, pattern in (("iso", "%Y-%m-%d"), ("american", "%m/%d/%Y")):
+        write_csv("t.csv", [[row[1].strftime(pattern), row[-1]] for row in people()], ["joined", "outcome"])
+        cli.fit(name, TABLE)
+    assert "data.dates" in cli.refused("predict iso new.csv")
+    assert cli("predict american new.csv").out == cli("predict iso new.csv data.dates=mdy").out
+
+
+@pytest.mark.parametrize("header", [None, ["outcome", "note"]])
+def test_a_lone_column_of_text_keeps_its_commas(cli, header):
+    rows = [[row[-1], row[-2].replace('"', "")] for row in people()]
+    write_csv("t.tsv", rows, header, delimiter="\t")
+    cli.fit("run", TABLE, "data.path=t.tsv data.target=0")
+    Path("new.txt").write_text("note\n" * bool(header) + "slow, maybe, late\n")
+    write_csv("full.tsv", [["tall", "slow, maybe, late"]], header, delimiter="\t")
+    assert cli("predict run new.txt").out == cli("predict run full.tsv").out
+
+
 def test_regression_is_scored_in_the_targets_units_beside_the_mean(cli):
     rows = [[n % 13, n % 7, 1e6 + 1000 * (n % 13) + 0.5, n % 7 * 0.01] for n in range(300)]
     write_csv("t.csv", rows, ["a", "b", "big", "small"])

@@ -98,3 +98,11 @@ class Pairs(Points):
 def doubling_collate(samples):
     inputs, targets = torch.utils.data.default_collate(samples)
     return inputs * 2, targets
+
+
+class Unruly(Points):
+    def __len__(self):
+        return int(os.environ.get("SIZE", self.size))
+
+    def __getitem__(self, index):
+        return np.random.default_rng().normal(size=4), index % 3

@@ -51,7 +51,9 @@ def locate(component: Component) -> Any:
 
 def own_targets(config: Config) -> list[str]:
     """The targets that are not this package's classes or torch's layers, losses and optimizers."""
-    named = [name for name in (config.task.loss, *(config.task.metrics or ())) if isinstance(name, str) and "." in name]
+    # A function may be given as a bare dotted name too.
+    bare = (config.task.loss, *(config.task.metrics or ()), config.data.component.args.get("collate"))
+    named = [name for name in bare if isinstance(name, str) and "." in name]
     return [each.target for each in [*components_in(config), *map(Component, named)] if not _is_stock(each)]
 
 

@@ -26,6 +26,7 @@ from trainer.schema import Field, Schema, name_dims
 from trainer.seeding import derive, seed_everything
 
 _PROBED = 128  # samples that the schema is read from
+_REREAD = 16
 _STREAMED_FOR_CLASSES = 10_000
 
 _Own = IndexedSplit | StreamedSplit
@@ -45,7 +46,9 @@ class Custom(Source):
         given = {"train": self.train, "val": self.val, "test": self.test}
         own = {name: self._open(component, name, request) for name, component in given.items() if component}
         probes = {name: _probe(split, _PROBED, request.seed) for name, split in own.items()}
-        fingerprints = {f"data.{name}": _fingerprint(given[name], own[name], probes[name]) for name in own}
+        fingerprints = {
+            f"data.{name}": _fingerprint(given[name], own[name], probes[name], request.seed) for name in own
+        }
         schema = self._describe(own["train"], probes["train"], request)
         splits: dict[str, Split] = {**own, **_hold_out(own["train"], set(own), request)}
         return Data(schema, splits, fingerprints)
@@ -130,7 +133,9 @@ def _probe(split: _Own, count: int, seed: int) -> Batch:
         samples = split.first_samples(count, seed)
         names = list(range(len(samples)))
     if not samples:
-        raise Refused(f"{split.collator.key} has no samples.")
+        advice = " Its __iter__ must start afresh each time." * isinstance(split, StreamedSplit)
+        raise Refused(f"{split.collator.key} has no samples.{advice}")
+    seed_everything(seed)
     return split.collator.collate(samples, names)
 
 
@@ -166,14 +171,22 @@ def _hold_out(train: _Own, given: set[str], request: Request) -> dict[str, Split
     return dict(parts)
 
 
-def _fingerprint(component: Component | None, split: _Own, probe: Batch) -> dict[str, str]:
+def _fingerprint(component: Component | None, split: _Own, probe: Batch, seed: int) -> dict[str, str]:
     """From what can be known without reading it all: the length, the probed samples, and files among the arguments."""
     assert component
     paths = [Path(value) for value in component.args.values() if isinstance(value, str) and Path(value).is_absolute()]
     named_files = [path for path in paths if path.is_file()]
-    digest = hashlib.sha256(f"{split.size} {files.digest(named_files)}".encode())
-    for leaf in leaves((probe.input, probe.target)):
+    # Samples that differ from one reading to the next, by a generator of the dataset's own, say nothing of a change.
+    repeats = _digest(_probe(split, _REREAD, seed)) == _digest(_probe(split, _REREAD, seed))
+    content = f"{split.size} {files.digest(named_files)} {_digest(probe) if repeats else ''}"
+    name = " ".join([component.target, *map(str, named_files)])
+    return {"name": name, "digest": hashlib.sha256(content.encode()).hexdigest()}
+
+
+def _digest(batch: Batch) -> str:
+    digest = hashlib.sha256()
+    for leaf in leaves((batch.input, batch.target)):
         if isinstance(leaf, Tensor):
             # Rounded, since another machine may compute the same sample a last bit differently.
             digest.update((leaf.bfloat16().float() if leaf.is_floating_point() else leaf).numpy(force=True).tobytes())
-    return {"name": " ".join([component.target, *map(str, named_files)]), "digest": digest.hexdigest()}
+    return digest.hexdigest()

@@ -17,9 +17,9 @@ from trainer.data.gathered import GatheredSplit
 from trainer.data.order import Rows
 from trainer.data.source import Data, Epoch, Inputs, Request, Source, Split
 from trainer.data.splitting import Holdout
-from trainer.data.table.columns import Column, Table
-from trainer.data.table.source import Columns, by_position
-from trainer.data.table.store import Store, cached_store, list_files
+from trainer.data.table.columns import Column
+from trainer.data.table.reading import TableKeys
+from trainer.data.table.store import Selection, Store, cached_store, list_files
 from trainer.errors import Refused, abridge
 from trainer.schema import Field, Schema
 
@@ -56,7 +56,7 @@ class SeriesSplit(GatheredSplit):
 
 
 @dataclass
-class Series(Columns, Source):
+class Series(TableKeys, Source):
     time: int | str | None = None  # by default the first column of dates, or else the order of the rows
     context: Count | None = None
     horizon: Count | None = None
@@ -65,7 +65,7 @@ class Series(Columns, Source):
     def load(self, request: Request) -> Data:
         paths = {split: list_files(each) for split, each in files.split_paths(request.config).items()}
         options = asdict(replace(self, context=None, horizon=None, split_rows=None))
-        store = cached_store(paths["train"], options, request, lambda: self._plan(paths["train"], request))
+        store = cached_store(paths["train"], options, request, lambda: self._select(paths["train"], request))
         fitted, names = store.roles, store.roles["inputs"]
         series = _in_time_order(store, fitted, paths["train"], options, request)
         spans = self._spans(len(store), Holdout.of(request.config, set(paths), val=0.1, test=0.2))
@@ -123,13 +123,12 @@ class Series(Columns, Source):
     def _other_file(self, paths: Sequence[Path], fitted: Any, request: Request) -> cache.Entry:
         paths, known = list_files(paths), [Column(**each) for each in fitted["columns"]]
         options = [asdict(self), known]
-        store = cached_store(
-            paths, options, request, lambda: (*self.survey_like(paths, known, fitted), fitted["times"], None)
-        )
+        store = cached_store(paths, options, request, lambda: self.survey_like(paths, known, fitted["times"], fitted))
         return _in_time_order(store, fitted, paths, options, request)
 
-    def _plan(self, paths: list[Path], request: Request) -> tuple[Table, list[Column], list[str], Any]:
-        table, columns, targets = self.survey(paths, request, also=[] if self.time is None else [str(self.time)])
+    def _select(self, paths: list[Path], request: Request) -> Selection:
+        selection = self.survey(paths, request, also=[] if self.time is None else [str(self.time)])
+        table, columns, targets = selection.table, selection.columns, selection.required
         dates = [each.name for each in columns if each.kind == "date" and each.reader != "clock"]
         times = dates[:1] if self.time is None else [table.find(self.time, "data.time")]
         # A date in one column and the time of day in another make one moment.
@@ -149,19 +148,10 @@ class Series(Columns, Source):
         inputs = [each.name for each in columns if each.kind in ("number", "boolean") and each.name not in times]
         if not inputs or set(targets) & set(times):
             raise Refused(f"{paths[0]} has no column of numbers to forecast, besides its time.")
-        used = [asdict(Column(each.name, each.kind, each.reader)) for each in columns if each.name in (*times, *inputs)]
-        return (
-            table,
-            columns,
-            times,
-            {
-                "times": times,
-                "inputs": inputs,
-                "targets": targets or inputs,
-                "columns": used,
-                "by_position": by_position(table, ()),
-            },
-        )
+        used = {*times, *inputs}
+        known = [asdict(Column(each.name, each.kind, each.habit)) for each in columns if each.name in used]
+        roles = {"times": times, "inputs": inputs, "targets": targets or inputs, "columns": known}
+        return Selection(table, columns, times, selection.roles | roles)
 
     def _spans(self, size: int, holdout: Holdout) -> dict[str, tuple[int, int]]:
         if not self.split_rows:

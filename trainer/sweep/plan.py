@@ -44,7 +44,7 @@ class Plan:
     cwd: str  # where relative paths start
 
     def __post_init__(self) -> None:
-        self.first = self.config({each.key: each.at(0) for each in self.space})
+        self.first, self.notices = self._composed({each.key: each.at(0) for each in self.space})
         self.options = self.first.sweep
         folds = [{"data.fold": [fold + 1, self.options.folds]} for fold in range(self.options.folds or 0)]
         seeds = [{"seed": seed} for seed in self.seeds]
@@ -92,14 +92,18 @@ class Plan:
         return plan
 
     def config(self, setting: Setting) -> Config:
+        return self._composed(setting)[0]
+
+    def _composed(self, setting: Setting) -> tuple[Config, list[str]]:
         swept = [Override(key, value, origin="swept") for key, value in setting.items()]
         with contextlib.chdir(self.cwd if os.path.isdir(self.cwd) else "."):
             draft = compose([*self.fixed, *swept], self.start)
-            return validate(draft.resolved(), draft.origins)
+            return validate(draft.resolved(), draft.origins), draft.notices
 
     def check_values(self, dimension: Dimension) -> None:
         first = {each.key: each.at(0) for each in self.space}
-        count = min(len(dimension.choices or "abc"), 50)
+        count = min(len(dimension.choices), 50) if dimension.choices else 3
+        # Off the round shares, so that an interval of floats does not pass for whole numbers by chance.
         for share in ((index + 0.382) / count for index in range(count)):
             try:
                 self.config(first | {dimension.key: dimension.at(share)})
@@ -112,7 +116,7 @@ class Plan:
         values = {
             k: v
             for k, v in flatten(to_values(self.first))
-            if not k.startswith(("run", "loggers")) and os.sep not in str(v)
+            if not k.startswith(("run", "loggers")) and not str(v).lstrip("['").startswith(os.sep)
         }
         digests = [each["digest"] for each in fingerprints.values()]
         defining = [values, [asdict(each) for each in self.space], self.repeats, self.metric, self.sampler, digests]

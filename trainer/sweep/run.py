@@ -24,6 +24,8 @@ def run(plan: Plan) -> Result:
         raise Refused("A sweep starts its own processes. To use several machines, give each the same sweep.storage.")
     began = time.monotonic()
     with Display(plan) as display, ExitStack() as held:
+        for text in plan.notices:
+            display.notice(text)
         findings = rehearse(plan, display)
         identity, places = plan.identity(findings.fingerprints), seats(plan, findings)
         shared = open_database(plan.options.storage) if plan.options.storage else None

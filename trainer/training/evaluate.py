@@ -35,7 +35,8 @@ def evaluate(assembly: Assembly, split: str, micro_batch_size: int | None = None
 def evaluate_baseline(assembly: Assembly, split: str) -> dict[str, float]:
     """The metrics of the task's trivial answer; none if it has no such answer."""
     task, target = assembly.task, assembly.data.schema.target
-    if not (task.trivial_name and task.metrics and target and target.mean):
+    is_ours = type(task).__module__.startswith("trainer.")  # a user's subclass may expect another kind of output
+    if not (is_ours and task.trivial_name and task.metrics and target and target.mean):
         return {}
 
     def measure(batch: Batch) -> dict[str, Any]:
@@ -43,7 +44,11 @@ def evaluate_baseline(assembly: Assembly, split: str) -> dict[str, float]:
         return {} if output is None else task.measure(output, batch)
 
     whole = _over_split(assembly, split, None, measure)
-    return {f"{split}/{name}": task.metrics[name].compute(rows) for name, rows in whole.items()}
+    return {
+        f"{split}/{name}": task.metrics[name].compute(rows)
+        for name, rows in whole.items()
+        if name in task.known_metrics
+    }
 
 
 @torch.no_grad()

@@ -89,7 +89,7 @@ class Stepper:
                     self.runner.scaler.scale(loss / (divisor or _nonzero(count))).backward()
             losses.append(loss.detach())
             counts.append(count)
-        if not parts:
+        if not parts:  # a scaler must have scaled something before it can step
             return self.runner.scaler.scale(torch.zeros((), device=self.runner.device)), 0, divisor
         return sum(losses[1:], losses[0]), sum(counts[1:], counts[0]), divisor
 

@@ -16,7 +16,7 @@ import pyarrow.csv
 from trainer.data import decoding
 from trainer.data.files import TABLE_SUFFIXES, suffix_of
 from trainer.data.table import layout as layouts
-from trainer.data.table.layout import SAMPLE_ROWS, Format, Layout, find_layout
+from trainer.data.table.layout import SAMPLE_ROWS, Format, Layout, find_layout, name_key
 from trainer.errors import Refused, suggest
 
 Chunk = list[pa.Array]  # one array for each column
@@ -102,7 +102,12 @@ class _Delimited(_Lines):
         if any("\0" in line for line in lines):
             raise Refused(f"{path} is not a text file. Tables are read from {', '.join(TABLE_SUFFIXES)}.")
         spelt = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-        self.separator = spelt.get(options.separator or "") or options.separator or layouts.find_separator(lines)
+        # Under a header that is just the one column sought, a comma is part of the text.
+        is_one_column = len(sought) == 1 and [name_key(line.strip('" \r\n')) for line in lines[:1]] == [
+            *map(name_key, sought)
+        ]
+        found = "\x1f" if is_one_column else layouts.find_separator(lines)
+        self.separator = spelt.get(options.separator or "") or options.separator or found
         if len(self.separator) != 1:
             raise Refused(f"data.separator: expected one character, or tab or space, got {self.separator!r}.")
         self.has_padded_quotes = self.separator == " " or any(f'{self.separator} "' in line for line in lines)

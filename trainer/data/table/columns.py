@@ -31,6 +31,12 @@ class Column:
     reader: str | None = None  # how its numbers or dates are spelt
     missing: int = 0
     extent: str = ""  # its range, or how many values it has
+    is_proven: bool = False  # the file's values showed `reader` to be right, and its rival wrong
+
+    @property
+    def habit(self) -> str | None:
+        """The reader, if it may settle a doubt in another file."""
+        return self.reader if self.is_proven else None
 
 
 @dataclass
@@ -130,7 +136,7 @@ class _Judge:
     def column(self, fitting: list[str]) -> Column:
         survey, known = self.survey, self.known
         if fitting and (known or survey.readings[fitting[0]].good):
-            return self._readable(self._reader(fitting))
+            return self._readable(self._reader(fitting), RIVALS.get(fitting[0]) in fitting)
         self._refuse_a_stray_cell()
         count, filled = len(survey.distinct - {""}), survey.rows - survey.empty
         share = count / survey.rows_counted
@@ -151,7 +157,7 @@ class _Judge:
             f"{count:,}{more} values" * (kind != "empty"),
         )
 
-    def _readable(self, reader: str) -> Column:
+    def _readable(self, reader: str, rival_fits: bool) -> Column:
         survey, reading = self.survey, self.survey.readings[reader]
         kind = self.known.kind if self.known else READERS[reader][0]
         if not self.known and reading.low == reading.high and reading.good == survey.rows:
@@ -161,7 +167,9 @@ class _Judge:
             if survey.counts_all or (survey.counts_rows and len(self.table.names) > 2):
                 kind = "identifier" if is_rare else "category"
         extent = " to ".join(_spelt(each, reader) for each in (reading.low, reading.high)) if reading.good else ""
-        return Column(self.name, kind, reader, survey.rows - reading.good, extent)
+        return Column(
+            self.name, kind, reader, survey.rows - reading.good, extent, not rival_fits or reader in self.habits
+        )
 
     def _reader(self, fitting: list[str]) -> str:
         first, rival = fitting[0], RIVALS.get(fitting[0], "")

@@ -13,6 +13,8 @@ from trainer.data.order import Rows
 from trainer.data.table import spellings
 from trainer.data.table.columns import NUMERIC, Column
 from trainer.data.table.store import Store
+from trainer.errors import Refused
+from trainer.schema import Field
 
 _MOST_CATEGORIES, _MOST_WORDS = 256, 8_192
 _FITTED_VALUES = 4_000_000  # statistics come from an even sample of this many cells
@@ -81,6 +83,12 @@ class Encoder:
             self.listed.append((each, self.width, lookup))
             self.width += len(each.values)
 
+    def field(self) -> Field:
+        if not self.width:
+            raise Refused("No value of any column comes often enough in the training rows to learn from.")
+        names, bins = tuple(each.name for each in self.numeric), tuple(tuple(each.bins) for each in self.numeric)
+        return Field(("features",), (self.width,), "float32", columns=names, bins=bins)
+
     def __call__(self, rows: NDArray[np.integer]) -> NDArray[np.float32]:
         vectors = np.zeros((len(rows), self.width), np.float32)
         raw = self.store.arrays["numbers"].take(rows, axis=0)[:, self.places]
@@ -107,7 +115,7 @@ class Encoder:
 
 def _fit_numeric(column: Column, values: NDArray[np.float64], bins: int) -> Feature:
     present = values[~np.isnan(values)]
-    feature = Feature(column.name, column.kind, column.reader, flags_missing=len(present) < len(values))
+    feature = Feature(column.name, column.kind, column.habit, flags_missing=len(present) < len(values))
     if len(present):
         feature.mean, feature.scale = float(present.mean()), float(present.std()) or 1.0
     if column.kind == "number" and bins >= 4 and len(distinct := np.unique(present)) > 2:

@@ -44,13 +44,23 @@ class Vocabulary:
 
 
 @dataclass
+class Selection:
+    """What to store of a table."""
+
+    table: Table
+    columns: list[Column]
+    required: list[str]  # a row that lacks one of these is left out
+    roles: Any = None  # whatever the source notes of the columns' parts, kept with the store
+
+
+@dataclass
 class Store:
     columns: list[Column]  # every column that was looked at
     arrays: Arrays
     vocabularies: dict[str, list[str]]  # for each category or text column, the spelling of each code
     dropped: int = 0  # rows without a target
     notices: Sequence[str] = ()
-    roles: Any = None  # whatever the source noted of the columns' parts
+    roles: Any = None
 
     def __post_init__(self) -> None:
         groups = (_of_kinds(self.columns, NUMERIC), _of_kinds(self.columns, ("category",)))
@@ -107,19 +117,13 @@ def open_table(paths: Sequence[Path], options: Format, sought: Sequence[int | st
     return Table([first, *(open_cells(path, options, first.layout.names) for path in paths[1:])], options)
 
 
-def cached_store(
-    paths: Sequence[Path],
-    options: Any,
-    request: Request,
-    plan: Callable[[], tuple[Table, list[Column], list[str], Any]],
-) -> Store:
-    """`plan` gives the table, its columns, those that a row cannot do without, and the notes to keep as `roles`."""
-
+def cached_store(paths: Sequence[Path], options: Any, request: Request, select: Callable[[], Selection]) -> Store:
     def decode(writer: cache.Writer) -> dict[str, Any]:
-        table, columns, required, roles = plan()
+        selection = select()
+        table, columns = selection.table, selection.columns
         vocabularies = {each.name: Vocabulary() for each in _of_kinds(columns, ("category", "text"))}
         dropped = 0
-        for arrays, left_out in _convert(table, columns, required, vocabularies):
+        for arrays, left_out in _convert(selection, vocabularies):
             for name, array in arrays.items():
                 is_span = name.startswith("spans ")
                 writer.append(name, array + writer.length(f"tokens {name[6:]}") if is_span else array)
@@ -136,7 +140,7 @@ def cached_store(
             "vocabularies": spelt,
             "dropped": dropped,
             "notices": notices,
-            "roles": roles,
+            "roles": selection.roles,
         }
 
     entry = cache.cached(abridge(paths, 2), [paths, options], files.digest(paths), decode)
@@ -148,10 +152,11 @@ def cached_store(
     return store
 
 
-def stores_in_passing(table: Table, columns: list[Column]) -> Iterator[Store]:
+def stores_in_passing(selection: Selection) -> Iterator[Store]:
     """The table a chunk at a time, for one pass that leaves nothing in the cache."""
+    columns = selection.columns
     vocabularies = {each.name: Vocabulary() for each in _of_kinds(columns, ("category", "text"))}
-    for arrays, _ in _convert(table, columns, [], vocabularies):
+    for arrays, _ in _convert(selection, vocabularies):
         yield Store(columns, arrays, {name: each.spellings for name, each in vocabularies.items()})
         vocabularies.update({name: Vocabulary() for name in vocabularies})
 
@@ -160,10 +165,9 @@ def _of_kinds(columns: Sequence[Column], kinds: Sequence[str]) -> list[Column]:
     return [column for column in columns if column.kind in kinds]
 
 
-def _convert(
-    table: Table, columns: list[Column], required: list[str], vocabularies: Mapping[str, Vocabulary]
-) -> Iterator[tuple[Arrays, int]]:
+def _convert(selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> Iterator[tuple[Arrays, int]]:
     """Each chunk's arrays, and how many rows it lost for lack of a required value."""
+    table, columns, required = selection.table, selection.columns, set(selection.required)
     stored = _of_kinds(columns, (*NUMERIC, "category", "text"))
     for distinct in table.distinct_chunks([column.name for column in stored]):
         chunks, kept = (
