@@ -12,8 +12,10 @@ from trainer.data.table import spellings
 from trainer.data.table.spellings import READERS, Values
 
 MAX_DISTINCT = 1_000_000
-_DISTINCT_NUMBERS = 2_000  # enough to tell classes from amounts
+_DISTINCT_NUMBERS = 100  # enough to tell codes from amounts
 RIVALS = {"point": "comma", "dmy": "mdy"}
+_TELLS_APART = {"comma": "[.,]", "mdy": r"^\D*\d\d?\D"}  # without such a value, a reader agrees with its rival
+_SURELY_A_POINT = r"\.\d\d?$|\.\d{4}|^-?0?\.\d"
 
 
 @dataclass
@@ -123,13 +125,15 @@ class Survey:
 
     def _read(self, chunk: Distinct) -> dict[str, tuple[Values, NDArray[np.bool_]]]:
         results: dict[str, tuple[Values, NDArray[np.bool_]]] = {}
+        are_numbers = False
         for name in list(self.readings):
             twin = next((first for first, rival in RIVALS.items() if rival == name and first in results), None)
-            mark = {"comma": "[.,]", "mdy": r"^\D*\d\d?\D"}.get(name)
-            if twin and (not chunk.is_text or not pc.any(pc.match_substring_regex(chunk.values, mark)).as_py()):
-                results[name] = results[twin]  # nothing here tells the two apart
-            elif name in self.forced or self._may_fit(name, chunk):
-                results[name] = chunk.read(name)
+            ruled_out = are_numbers and (name != "comma" or _any_match(chunk, _SURELY_A_POINT))
+            if twin and not ruled_out and not _any_match(chunk, _TELLS_APART[name]):
+                results[name] = results[twin]
+            elif name in self.forced or (not ruled_out and self._may_fit(name, chunk)):
+                results[name] = values, bad = chunk.read(name)
+                are_numbers |= name == "point" and not bad.any() and not np.isnan(values).all()
             else:
                 del self.readings[name]
         return results
@@ -143,9 +147,12 @@ class Survey:
 
     def _add_words(self, chunk: Distinct, counts: NDArray[np.integer]) -> None:
         is_readable = any(each.good and not each.bad for each in self.readings.values())
-        if len(self.distinct) < (_DISTINCT_NUMBERS if is_readable and not self.counts_all else MAX_DISTINCT):
-            text = chunk.text()
-            self.distinct.update(spellings.word_key(text).to_pylist())
+        if is_readable and not self.counts_all:
+            if len(self.distinct) < _DISTINCT_NUMBERS:
+                self.distinct.update(chunk.text()[:_DISTINCT_NUMBERS].to_pylist())
+                self.rows_counted = self.rows + min(len(chunk.places), _DISTINCT_NUMBERS)
+        elif len(self.distinct) < MAX_DISTINCT:
+            self.distinct.update(spellings.word_key(chunk.text()).to_pylist())
             self.rows_counted = self.rows + len(chunk.places)
         if not is_readable:
             text = chunk.text()
@@ -157,3 +164,7 @@ class Survey:
             return None
         row = int(among[chunk.places].argmax())
         return self.rows + row, str(chunk.values[int(chunk.places[row])])
+
+
+def _any_match(chunk: Distinct, pattern: str) -> bool:
+    return chunk.is_text and bool(pc.any(pc.match_substring_regex(chunk.values, pattern)).as_py())
