@@ -117,6 +117,7 @@ if meaning.get("activation") == "softmax":
 np.save("output.npy", output * meaning.get("multiply_by", 1) + meaning.get("then_add", 0))
 """
 EXPORTED = {
+    "recurrent": ("config=images data.path=pictures model=recurrent", "pictures/red/1.png", "pt2 onnx"),
     "arrays": ("config=blobs.yaml model=mlp train.ema=0.9", "blobs.npz", "safetensors pt2 onnx"),
     "table": ("config=table data.path=t.csv data.target=height", "t.csv", "onnx"),
     "images": ("config=images data.path=pictures", "pictures/red/1.png", "pt2 onnx"),

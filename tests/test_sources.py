@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from harness import assert_close_runs, assert_equal_runs
@@ -235,6 +236,22 @@ def test_forecasts_follow_the_calendar(cli, times, following):
     cli.fit("run", "config=series data.path=s.csv data.horizon=2 train.steps=1")
     cli("predict run s.csv out=p.csv")
     assert [row["when"] for row in read_csv("p.csv")] == following
+
+
+def test_timestamps_in_parquet_are_dates(cli):
+    rows = write_series("s.csv")
+    pyarrow.parquet.write_table(pyarrow.table(list(zip(*rows, strict=True)), ["when", "load", "shift"]), "s.parquet")
+    for kind in ("series", "table"):
+        options = f"config={kind} data.target=load train.steps=3 data.path=s"
+        assert_equal_runs(cli.fit(f"{kind}1", f"{options}.csv"), cli.fit(f"{kind}2", f"{options}.parquet"))
+
+
+def test_a_run_on_a_dataset_scores_the_file_that_it_is_given(cli):
+    cli.fit("run", "config=own.yaml data.test._target_=sets.Points")
+    np.savez("other.npz", x=np.ones((5, 4)), y=np.arange(5) % 3)
+    for arguments, count in (("", 37), ("other.npz", 5), ("data.test.size=9", 9)):
+        cli("eval run out=scores.json", arguments)
+        assert json.loads(Path("scores.json").read_text())["test/count"] == count
 
 
 def test_what_is_not_one_long_enough_series_is_refused(cli):

@@ -303,6 +303,13 @@ def test_a_table_that_cannot_be_used_is_refused_by_cause(cli, text, options, exp
     assert expected in cli.refused("fit", TABLE, options)
 
 
+def test_a_config_file_may_name_columns_by_position(cli):
+    write_csv("t.csv", people(), header=None)
+    Path("c.yaml").write_text("defaults: [table]\ndata: {path: t.csv, target: -1, types: {3: category}}\n")
+    cli.fit("run", "config=c.yaml train.steps=4 train.stop_at=2")
+    assert columns(cli("resume run").out)["column3"] == ("category", "input")
+
+
 def test_a_column_name_is_taken_literally(cli):
     write_csv("t.csv", [[n % 5, n % 2] for n in range(30)], ["a", "[b], C6H6(GT) ${x}"])
     assert "[b], C6H6(GT) ${x}" in cli("fit", TABLE, ["data.target=[b], C6H6(GT) ${x}"]).out

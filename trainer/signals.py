@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -37,24 +36,21 @@ class StopRequest:
 def stop_requests() -> Iterator[StopRequest]:
     """Turn signals into a request that the caller looks at. A second SIGINT ends the process there and then."""
     request = StopRequest()
-    with _handled_by(request.handle):
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS if on_main_thread}
+    try:
         yield request
+    finally:
+        # A calling program gets its handlers back. Our own command is ending, which a late signal must not cut short.
+        for number, previous in before.items():
+            if previous is not _interrupt:
+                signal.signal(number, previous)
 
 
 def interrupt_on_signals() -> None:
-    def interrupt(number: int, _: FrameType | None) -> None:
-        raise Interrupted(number)
-
     for number in STOP_SIGNALS:
-        signal.signal(number, interrupt)
+        signal.signal(number, _interrupt)
 
 
-@contextmanager
-def _handled_by(handler: Any) -> Iterator[None]:
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in STOP_SIGNALS if on_main_thread}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
+def _interrupt(number: int, _: FrameType | None) -> None:
+    raise Interrupted(number)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from trainer.training.trained import Trained
 
 # How to run and how to read new files. Anything else would describe a model other than the one that was trained.
-_READING = "test* path labels missing header names separator encoding sheet decimal dates input target column".split()
+_READING = "test test.* test_path labels missing header names separator encoding sheet decimal dates".split()
 _SETTABLE = (
     "runner.*",
     "run.code",
@@ -31,7 +31,7 @@ _SETTABLE = (
     "data.batch_size",
     "data.workers",
     "data.memory_limit",
-    *(f"data.{key}" for key in _READING),
+    *(f"data.{key}" for key in (*_READING, "input", "target", "column")),
 )
 _ROWS_ON_SCREEN = 20
 
@@ -45,7 +45,7 @@ def run_eval(arguments: Arguments) -> int:
         from trainer.training.scoring import score
 
         with trained.runner.tuned():
-            scores = score(trained, is_other_data=any(each.key.startswith("data.test") for each in arguments.overrides))
+            scores = score(trained, [each.key for each in arguments.overrides])
         terminal.console.print(
             f"The checkpoint at step {scores.step:,}:",
             metrics_table(scores.metrics, scores.baseline, scores.baseline_name),

@@ -53,6 +53,9 @@ class Custom(Source):
         splits: dict[str, Split] = {**own, **_hold_out(own["train"], set(own), request)}
         return Data(schema, splits, fingerprints)
 
+    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+        return Arrays(list(schema.inputs) if schema.call != "single" else None).labelled(paths, schema, fitted, request)
+
     def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
         """Arrays that hold what the dataset would give."""
         return Arrays().unlabelled(paths, schema, fitted, request)

@@ -1,5 +1,6 @@
 """`trainer eval`: a saved run's metrics on its test split, or on other files."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from trainer.data.files import expand
@@ -17,16 +18,17 @@ class Scores:
     baseline_name: str
 
 
-def score(trained: Trained, is_other_data: bool) -> Scores:
+def score(trained: Trained, changed_keys: Collection[str]) -> Scores:
     """Test data with a path of its own is read alone. A held-out split needs the data that it was held out of."""
     config = trained.config
-    if config.data.test_path and config.data.component.name != "Custom":
+    takes_paths = config.data.component.name != "Custom" or "data.test_path" in changed_keys
+    if config.data.test_path and takes_paths:
         source, request = trained.source()
         paths = expand(config.data.test_path, "data.test_path")
         data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.fitted, request)}, {})
         assembly = trained.beside(data)
     else:
-        assembly = trained.with_data(check=not is_other_data)
+        assembly = trained.with_data(check=not any(key.startswith("data.test") for key in changed_keys))
     split = next((name for name in ("test", "val") if name in assembly.data.splits), None)
     if split is None:
         raise Refused("This run has no test or validation split. Give it one: data.test_path=FILE.")

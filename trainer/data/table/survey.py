@@ -46,7 +46,8 @@ class Distinct:
     def read(self, reader: str) -> tuple[Values, NDArray[np.bool_]]:
         """Each distinct value as this reader takes it, and which of them it cannot take."""
         kind, read = READERS[reader]
-        if not self.is_text and kind == ("date" if pa.types.is_timestamp(self.values.type) else "number"):
+        natural = ("dmy", "mdy") if pa.types.is_timestamp(self.values.type) else ("point", "comma")
+        if not self.is_text and reader in natural:
             typed = (
                 spellings.seconds(self.values)
                 if kind == "date"
