@@ -205,18 +205,6 @@ def test_escaped_text_resolves_to_itself(text):
     assert OmegaConf.create({"key": overrides.escape(text)}).key == text == overrides.unescape(overrides.escape(text))
 
 
-_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("ab1e.'\\, =[", min_size=1),
-    lambda inner: st.lists(inner, max_size=3),
-    max_leaves=4,
-)
-
-
-@given(_VALUES)
-def test_a_formatted_override_reads_back(value):
-    assert overrides.parse(overrides.format_override("model.key", value)).value == value
-
-
 @given(
     st.sampled_from(
         ["seed", "train.ema", "data.path", "runner.device", "optim.groups", "task.loss", "model", "run.code.0"]

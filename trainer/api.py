@@ -27,13 +27,10 @@ def fit(
     """
     if isinstance(config, str) and is_override(config):
         overrides, config = (config, *overrides), None
-    first = (
-        _as_overrides(config)
-        if isinstance(config, Mapping)
-        else [Override("config", escape(os.fspath(config)))]
-        if config
-        else []
-    )
+    if isinstance(config, Mapping):
+        first = _as_overrides(config)
+    else:
+        first = [Override("config", escape(os.fspath(config)))] if config else []
     draft = compose([*first, *map(parse, overrides), *_as_overrides(keys)])
     checked = validate(draft.resolved(), draft.origins)
     try:

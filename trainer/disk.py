@@ -2,15 +2,20 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import Failed, Refused
+from trainer.errors import Refused, Unwritable
 
-FORMULA, NUMBER = r"^(\s*[=+@-]|[\t\r])", r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
+
+@contextmanager
+def writing(path: Path, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unwritable(f"Cannot write {path}: {error.strerror or error}. {advice}".rstrip()) from None
 
 
 @contextmanager
@@ -18,12 +23,11 @@ def replacing(path: Path) -> Iterator[Path]:
     """A temporary file to write, which takes the place of `path` once it is whole and on disk."""
     temporary = path.with_name(f".{os.getpid()}.{path.name}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        sync(temporary)
-        temporary.replace(path)
-    except OSError as error:
-        raise Failed(f"Cannot write {path}: {error.strerror or error}.") from None
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            sync(temporary)
+            temporary.replace(path)
     finally:
         if os.path.exists(temporary):
             temporary.unlink()
@@ -51,8 +55,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def as_text_cell(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula, marked as text. Numbers stay as they are."""
-    return f"'{value}" if isinstance(value, str) and re.match(FORMULA, value) and not re.match(NUMBER, value) else value

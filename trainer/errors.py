@@ -1,9 +1,11 @@
 """The ways a command ends badly, and how each is put to the user."""
 
 import difflib
+import shlex
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 
 
@@ -24,6 +26,10 @@ class Failed(TrainerError):
     """The run could not go on."""
 
 
+class Unwritable(Failed):
+    """The disk is at fault and the run is not, so the run can go on once that is put right."""
+
+
 def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(set(valid))
@@ -31,6 +37,12 @@ def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5):
         return f"Did you mean {prefix}{by_lower_case[nearest[0]]}?"
     return f"Valid here: {abridge(names, 30)}." if names else "Nothing can be set here."
+
+
+def require(purpose: str, **packages: str) -> None:
+    """Refuse unless each module is installed. Each is given with the name that pip knows it by."""
+    if lacking := [shlex.quote(package) for module, package in packages.items() if not find_spec(module)]:
+        raise Refused(f"{purpose} needs more than is installed. Add it with: pip install {' '.join(lacking)}")
 
 
 def abridge(values: Iterable[object], most: int = 12) -> str:
@@ -42,11 +54,8 @@ def user_frames(error: BaseException) -> str:
     """The part of the traceback that lies in the user's own files; empty if none does."""
     libraries = (str(Path(__file__).parent), *(sysconfig.get_path(p) for p in ("stdlib", "purelib", "platlib")))
     frames = traceback.extract_tb(error.__traceback__)
-    return "".join(
-        traceback.format_list(
-            [frame for frame in frames if frame.filename.endswith(".py") and not frame.filename.startswith(libraries)]
-        )
-    )
+    own = [frame for frame in frames if frame.filename.endswith(".py") and not frame.filename.startswith(libraries)]
+    return "".join(traceback.format_list(own))
 
 
 def explain(error: BaseException) -> str:

@@ -24,9 +24,8 @@ class Field:
     bins: tuple[tuple[float, ...], ...] = ()  # for each of `columns`, edges that divide its training values evenly
 
     def admits(self, shape: Sequence[int | None]) -> bool:
-        return len(shape) == len(self.shape) and all(
-            own in (None, size) for own, size in zip(self.shape, shape, strict=True)
-        )
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(own in (None, size) for own, size in pairs)
 
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width, in whichever order they are stored."""
@@ -86,13 +85,12 @@ class Schema:
         first, target = self.input, self.target
         classes = (len(target.classes or ()) or target.vocab_size) if target else None
         sizes = dict(zip(first.dims, first.shape, strict=True))
+        may_have_channels = len(first.shape) > 1 and "height" not in sizes
         return {
             "schema": self,
             "input_shape": first.shape,
             "in_features": first.shape[-1] if first.is_variable else first.numel,
-            "in_channels": sizes.get(
-                "channel", first.shape[0] if len(first.shape) > 1 and "height" not in sizes else 1
-            ),
+            "in_channels": sizes.get("channel", first.shape[0] if may_have_channels else 1),
             "vocab_size": next((field.vocab_size for field in self.inputs.values() if field.vocab_size), None),
             "num_classes": classes,
             "out_features": classes or (target and (math.prod(filter(None, target.shape)))),

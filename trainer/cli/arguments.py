@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config import overrides as grammar
+from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.compose import compose
 from trainer.config.overrides import Override
 from trainer.config.settings import Config
@@ -44,6 +45,13 @@ class Arguments:
             raise Refused(f"{key}={values[-1].expression} gives several values. Write a list as [a,b].")
         return values[-1] if values else default
 
+    def take_checked(self, key: str, annotation: Any, default: Any) -> Any:
+        given = self.take(key, default)
+        try:
+            return coerce(given, annotation)
+        except Mismatch:
+            raise Refused(f"{key}: {complaint(given, annotation)}") from None
+
     def take_path(self, key: str) -> Path | None:
         value = self.take(key)
         return None if value is None else Path(grammar.unescape(str(value))).expanduser()
@@ -62,7 +70,7 @@ def importing() -> Iterator[None]:
     """Around the first import of torch."""
     # Its threads spin while they wait for each other, by default for so long that a busy core slows a run badly.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # It makes a great many lasting objects as it loads, which the collector need not visit, then or later.
     gc.disable()
     try:

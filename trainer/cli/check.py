@@ -31,7 +31,6 @@ def run_check(arguments: Arguments) -> int:
     layers = table("layer", "type", "output", "parameters", right=1)
     for layer in session.assembly.layers:
         layers.add_row(*map(plain, (layer.name, layer.kind, layer.output, f"{layer.parameters:,}")))
-    terminal.console.print(
-        layers, "", "A trial batch went forward and backward. This config is ready to train.", sep="\n"
-    )
+    verdict = "A trial batch went forward and backward. This config is ready to train."
+    terminal.console.print(layers, "", verdict, sep="\n")
     return 0

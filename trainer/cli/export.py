@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from trainer.cli.arguments import Arguments
-from trainer.cli.use import load_run, refuse_to_replace
+from trainer.cli.saved_run import load_run, refuse_to_replace
 from trainer.config.overrides import Override
-from trainer.errors import Refused, suggest
+from trainer.errors import Refused, require, suggest
 from trainer.report.terminal import Terminal
 from trainer.report.text import harmless
 from trainer.runs.folder import OWN_FILES
@@ -19,6 +19,8 @@ def run_export(arguments: Arguments) -> int:
     kind = str(arguments.take("format", out.suffix[1:] if out and out.suffix[1:] in FORMATS else FORMATS[0]))
     if kind not in FORMATS:
         raise Refused(f"format={kind}: expected {', '.join(FORMATS)}. {suggest(kind, FORMATS)}")
+    if kind == "onnx":
+        require("format=onnx", onnx="onnx", onnxscript="onnxscript")
     arguments.overrides.insert(0, Override("runner.device", "cpu"))
     trained = load_run(arguments, Terminal())
     from trainer.training.export import export
@@ -28,10 +30,9 @@ def run_export(arguments: Arguments) -> int:
     out = out / f"model.{kind}" if out.is_dir() or not out.suffix else out
     if out.suffix == ".json":
         raise Refused(f"out={out}: the description goes into a .json file, so the model needs another ending.")
+    inputs = [*(run / name for name in OWN_FILES), *(path for path in data.path or () if path.is_file())]
     for each in (out, out.with_suffix(".json")):
-        refuse_to_replace(
-            each, [*(run / name for name in OWN_FILES), *(path for path in data.path or () if path.is_file())]
-        )
+        refuse_to_replace(each, inputs)
     export(trained, kind, out)
     print(harmless(f"Wrote {out} and {out.with_suffix('.json')}"))
     return 0

@@ -6,40 +6,13 @@ import sys
 import threading
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from trainer import __version__
+from trainer.cli.verbs import VERBS
 from trainer.errors import Refused, TrainerError, explain, suggest
 from trainer.processes import exit_now
 from trainer.signals import Interrupted, interrupt_on_signals
-
-
-class Verb(NamedTuple):
-    module: str  # under trainer.cli; imported only when the verb is used
-    usage: str
-    summary: str
-
-
-VERBS = {
-    "fit": Verb("train", "config=NAME_OR_FILE [key=value ...]", "Train, validate, then test the best checkpoint."),
-    "check": Verb("check", "config=NAME_OR_FILE [key=value ...]", "Build everything and try one batch. Writes no run."),
-    "resume": Verb("train", "[DIR] [key=value ...]", "Continue a run or sweep; by default the newest unfinished one."),
-    "sweep": Verb("train", "config=... key=a,b key=interval(x,y)", "Run many trials and rank them. Also `fit -m`."),
-    "eval": Verb(
-        "use", "RUN [FILE ...] [checkpoint=best|last|STEP] [out=FILE.json]", "Score the test split or other files."
-    ),
-    "predict": Verb(
-        "use", "RUN INPUT ... [out=FILE] [keep=[COLUMN]] | RUN prompt=TEXT", "Predict raw files, or continue a text."
-    ),
-    "export": Verb(
-        "export", "RUN format=safetensors|pt2|onnx out=PATH", "Write a model that loads without this package."
-    ),
-    "runs": Verb("review", "[DIR]", "A table of runs, with the keys that differ."),
-    "report": Verb("review", "DIR ... [out=FILE]", "One HTML page with plots, for runs or a sweep."),
-    "init": Verb("configs", "NAME", "Write a starter config and model file to edit."),
-    "cache": Verb("cache", "[clear]", "List or empty the cache of decoded data."),
-    "list": Verb("configs", "", "List the configs and each group's options."),
-}
 
 _EXAMPLES = """Examples:
   trainer fit config=mnist
@@ -76,9 +49,8 @@ def main(arguments: Sequence[str]) -> int:
         from trainer.report.text import harmless
 
         if not getattr(error, "told_elsewhere", False):
-            print(
-                f"{'Refused' if isinstance(error, Refused) else 'Failed'}: {harmless(explain(error))}", file=sys.stderr
-            )
+            heading = "Refused" if isinstance(error, Refused) else "Failed"
+            print(f"{heading}: {harmless(explain(error))}", file=sys.stderr)
         return error.exit_status if isinstance(error, TrainerError) else 1
 
 
@@ -101,7 +73,6 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def _help(names: list[str]) -> str:
-    verbs = "\n".join(
-        f"  trainer {name} {VERBS[name].usage}".rstrip() + f"\n      {VERBS[name].summary}" for name in names
-    )
+    usages = {name: f"trainer {name} {VERBS[name].usage}".rstrip() for name in names}
+    verbs = "\n".join(f"  {usage}\n      {VERBS[name].summary}" for name, usage in usages.items())
     return f"Train a model from a YAML config.\n\nUsage:\n{verbs}\n\n{_EXAMPLES}"

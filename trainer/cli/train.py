@@ -22,9 +22,7 @@ def run_fit(arguments: Arguments) -> int:
 def run_resume(arguments: Arguments) -> int:
     arguments.at_most(1)
     if any(each.key in ("config", "run.dir", "run.resume") for each in arguments.overrides):
-        raise Refused(
-            "`trainer resume DIR` takes its config and folder from DIR, so config= and run.dir= do not apply."
-        )
+        raise Refused("`trainer resume DIR` takes its config and folder from DIR: config= and run.dir= do not apply.")
     folder = arguments.paths[0] if arguments.paths else _newest_unfinished()
     if is_sweep(folder):
         return _sweep(Plan.load(folder, arguments.overrides))

@@ -41,17 +41,15 @@ def build(component: Component, *positional: Any, offered: Mapping[str, Any] | N
         if user_frames(error):
             raise
         given = ", ".join(f"{component.where(name)} = {value!r}" for name, value in component.args.items())
-        raise Refused(
-            f"{component.key}: {component.name} refused: {error}\nIt was given {given or 'nothing'}."
-        ) from None
+        refusal = f"{component.key}: {component.name} refused: {error}"
+        raise Refused(f"{refusal}\nIt was given {given or 'nothing'}.") from None
 
 
 def build_function(component: Component) -> Any:
     """A callable that is to be called later: an instance of a class, a factory's result, or the function itself."""
     target = locate(component)
-    waits_for_more = any(
-        p.default is Parameter.empty and n not in component.args for n, p in parameters(target).items()
-    )
+    required = [name for name, each in parameters(target).items() if each.default is Parameter.empty]
+    waits_for_more = any(name not in component.args for name in required)
     is_function = not isinstance(target, type) and (waits_for_more or inspect.isbuiltin(target))
     return expect(component, build(replace(component, partial=component.partial or is_function)), None, "a callable")
 
@@ -89,9 +87,8 @@ def with_defaults(component: Component) -> Component:
     paths = {name: str(value) for name, value in checked_arguments(component).items() if isinstance(value, Path)}
     defaults = {name: each.default for name, each in parameters(locate(component)).items()}
     spelled = {name: value for name, value in defaults.items() if isinstance(value, int | float | str | tuple)}
-    return replace(
-        component, args=(spelled if component.target.startswith("trainer.") else {}) | component.args | paths
-    )
+    is_ours = component.target.startswith("trainer.")
+    return replace(component, args=(spelled if is_ours else {}) | component.args | paths)
 
 
 @functools.cache

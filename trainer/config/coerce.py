@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from trainer.errors import suggest
 
 _SEQUENCES = (tuple, list, abc.Sequence, abc.Iterable)
+_HUGE = 2**62  # a bound this large guards against overflow, and is not worth telling
 _SCALARS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 
 
@@ -29,7 +30,7 @@ class Within:
 
     def __str__(self) -> str:
         bounds = {"at least": self.at_least, "above": self.above, "below": self.below}
-        return " and ".join(f"{word} {bound}" for word, bound in bounds.items() if math.isfinite(bound))
+        return " and ".join(f"{word} {bound}" for word, bound in bounds.items() if abs(bound) < _HUGE)
 
     def admits(self, number: float) -> bool:
         return number >= self.at_least and self.above < number < self.below
@@ -76,14 +77,15 @@ def complaint(value: Any, annotation: Any) -> str:
     """Why the value does not fit, with the nearest valid word where the annotation lists some."""
     words = _words(annotation)
     hint = f" {suggest(value, words)}" if isinstance(value, str) and len(words) > 1 else ""
-    return f"expected {_describe(annotation)}, got {'null' if value is None else repr(value)}.{hint}"
+    hint = " That is too large." if isinstance(value, int | float) and value >= _HUGE else hint
+    return f"expected {describe(annotation)}, got {'null' if value is None else repr(value)}.{hint}"
 
 
 def _coerce_union(value: Any, options: tuple[Any, ...]) -> Any:
     if type(value) in options:
         return value
     # `float | Tensor` must refuse a word, so a plain value is held to the options that a config can spell.
-    spelled = [option for option in options if _describe(option)]
+    spelled = [option for option in options if describe(option)]
     plain = value is None or isinstance(value, int | float | str | list)
     if len(spelled) < len(options) and (not plain or spelled in ([], [types.NoneType])):
         return value
@@ -143,20 +145,20 @@ def _words(annotation: Any) -> list[str]:
     return [word for option in get_args(annotation) for word in _words(option)]
 
 
-def _describe(annotation: Any) -> str:
+def describe(annotation: Any) -> str:
     """The annotation in words; empty for a type that a config cannot spell."""
     origin, args = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return ", ".join([_describe(args[0]), *(str(rule) for rule in args[1:] if isinstance(rule, Within))])
+        return ", ".join([describe(args[0]), *(str(rule) for rule in args[1:] if isinstance(rule, Within))])
     if origin in (Union, types.UnionType):
-        return " or ".join(filter(None, map(_describe, args)))
+        return " or ".join(filter(None, map(describe, args)))
     if origin is Literal:
         return " or ".join(map(str, args))
     if (origin or annotation) in _SEQUENCES:
         length = f" of {len(args)}" if origin is tuple and args and Ellipsis not in args else ""
-        return f"a list{length}" + (f" (each {_describe(args[0])})" if args and _describe(args[0]) else "")
-    if origin is dict and _describe(args[1]):
-        return f"a mapping (each value {_describe(args[1])})"
+        return f"a list{length}" + (f" (each {describe(args[0])})" if args and describe(args[0]) else "")
+    if origin is dict and describe(args[1]):
+        return f"a mapping (each value {describe(args[1])})"
     named = {**_SCALARS, types.NoneType: "null", dict: "a mapping", Seconds: "a duration such as 90s, 15m or 2h"}
     named[Bytes] = "a size such as 512MB"
     return next((words for kind, words in named.items() if kind is (origin or annotation)), "")

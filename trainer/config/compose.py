@@ -29,9 +29,8 @@ def compose(overrides: Sequence[Override], start: Draft | None = None) -> Draft:
         for group, option in DEFAULT_OPTIONS.items():
             composer.include(PACKAGED / group / f"{option}.yaml", group)
         code = [escape(str(folder)) for folder in dict.fromkeys([*own_folder, Path.cwd()])]
-        composer.draft.merge(
-            ("run",), {"name": escape(path.stem) if path else "run", "code": code}, lambda _: "default"
-        )
+        run = {"name": escape(path.stem) if path else "run", "code": code}
+        composer.draft.merge(("run",), run, lambda _: "default")
     if path:
         composer.include(path)
     composer.override([each for each in overrides if each.key != "config"])

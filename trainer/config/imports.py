@@ -54,7 +54,7 @@ def own_targets(config: Config) -> list[str]:
     # A function may be given as a bare dotted name too.
     bare = (config.task.loss, *(config.task.metrics or ()), config.data.component.args.get("collate"))
     named = [name for name in bare if isinstance(name, str) and "." in name]
-    return [each.target for each in [*components_in(config), *map(Component, named)] if not _is_stock(each)]
+    return [each.target for each in [*components_in(config), *map(Component, named)] if not is_stock(each)]
 
 
 def expose_user_code(config: Config) -> None:
@@ -83,7 +83,7 @@ def user_module_digests(folders: Sequence[Path]) -> dict[str, str]:
     return digests
 
 
-def _is_stock(component: Component) -> bool:
+def is_stock(component: Component) -> bool:
     if not _STOCK.fullmatch(component.target):
         return False
     found = locate(component)

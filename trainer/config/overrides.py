@@ -1,7 +1,6 @@
 """`key=value` arguments, in Hydra's override grammar."""
 
 import csv
-import json
 import os
 import re
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ _PATH_KEY = re.compile(r"config|out|run\.code|model\.weights|task\.teacher|.*[._
 _NAME_KEY = re.compile(
     r"keep|run\.name|sweep\.(storage|name)|data\.(target|ignore|names|column|time|split|separator|sheet)"
 )
+_NOT_LITERAL = re.compile(r"""null|\[.*\]|choice\(.*\)|'.*'|".*\"""")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ def is_override(argument: str) -> bool:
     return match is not None and (match[3] is not None or match[1] == "~") and not os.path.exists(argument)
 
 
+def takes_path(key: str) -> bool:
+    return bool(_PATH_KEY.fullmatch(key))
+
+
 def parse(argument: str) -> Override:
     match = _ARGUMENT.fullmatch(argument)
     if not match or (match[3] is None and match[1] != "~"):
@@ -48,37 +52,18 @@ def parse(argument: str) -> Override:
 
 
 def parse_value(key: str, text: str) -> Any:
-    if key == "prompt" or (_PATH_KEY.fullmatch(key) and os.path.exists(text)):
+    if key == "prompt" or (takes_path(key) and os.path.exists(text)):
         return escape(text)
     if key in ("data.types", "data.labels") and re.fullmatch(r"\{.*\}", text):
         pairs = (item.rpartition(":") for item in _items(text[1:-1]))
         return {name.strip(" '\""): escape(value.strip(" '\"")) for name, _, value in pairs}
     if _NAME_KEY.fullmatch(key) and re.fullmatch(r"\[.*\]", text):
         return [escape(item) for item in _items(text[1:-1])]
-    if (_PATH_KEY.fullmatch(key) or _NAME_KEY.fullmatch(key)) and not re.fullmatch(
-        r"""null|\[.*\]|choice\(.*\)|'.*'|".*\"""", text
-    ):
-        return text if _PATH_KEY.fullmatch(key) or key == "sweep.storage" else escape(text)
+    if (takes_path(key) or _NAME_KEY.fullmatch(key)) and not _NOT_LITERAL.fullmatch(text):
+        return text if takes_path(key) or key == "sweep.storage" else escape(text)
     if max(text.count("["), text.count("{"), text.count("(")) > 8 * MAX_DEPTH:
         raise Refused(f"{key} (on the command line) holds more than the limit of {8 * MAX_DEPTH} brackets.")
     return _parse_with_hydra(key, text)
-
-
-def format_override(key: str, value: Any) -> str:
-    """An argument that `parse` reads back as this key and value."""
-
-    def spell(item: Any) -> str:
-        if isinstance(item, dict):
-            return "{" + ",".join(f"{name}:{spell(child)}" for name, child in item.items()) + "}"
-        if isinstance(item, list | tuple):
-            return "[" + ",".join(map(spell, item)) + "]"
-        if not isinstance(item, str):
-            return json.dumps(item)
-        if re.fullmatch(r"[\w./-]+", item) and parse_value(key, item) == item:
-            return item
-        return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + (m[2] and "\\'"), item) + "'"
-
-    return f"{key}={spell(value)}"
 
 
 def escape(text: str) -> str:

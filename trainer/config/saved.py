@@ -47,9 +47,8 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
         if setting in setting_names(section):
             section = replace(section, **{setting: value})
         else:
-            section = replace(
-                section, component=replace(section.component, args=section.component.args | {setting: value})
-            )
+            component = replace(section.component, args=section.component.args | {setting: value})
+            section = replace(section, component=component)
         config = replace(config, **{name: section})
     return config
 

@@ -1,4 +1,7 @@
-"""Every key of a config, with its type and default. Keys that a slot does not list are arguments of its `_target_`."""
+"""Every key of a config, with its type and default. Keys that a slot does not list are arguments of its `_target_`.
+
+The comment on each key, here and in the classes that slots name, is its entry in docs/reference.md.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,10 +20,12 @@ NonNegative = Annotated[float, Within(at_least=0)]
 Repeats = Annotated[int, Within(at_least=2, below=1001)]
 
 MAX_TRIALS = 10_000
+PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}  # under `data`, for each split
 # The option each slot starts from.
 DEFAULT_OPTIONS = {"data": "arrays", "model": "mlp", "task": "auto", "optim": "adamw", "schedule": "constant"}
 # These describe one invocation, not the run, so its config.yaml leaves them out.
 TRANSIENT_KEYS = ("train.stop_at", "train.time_limit", "run.dir", "run.resume", "trust")
+_FOLLOWS_TARGET = {"follows_target": True}  # the key suits one class only, and goes when another is chosen
 
 
 @dataclass(frozen=True)
@@ -30,28 +35,29 @@ class Slot:
 
 @dataclass(frozen=True)
 class DataConfig(Slot):
-    path: tuple[Path, ...] | None = None
-    val_path: tuple[Path, ...] | None = None
-    test_path: tuple[Path, ...] | None = None
-    val_fraction: Fraction | None = None
-    test_fraction: Fraction | None = None
-    fold: tuple[Count, Count] | None = None  # [2, 5] validates on the second of five folds
-    batch_size: Count = 64
-    workers: Literal["auto", 0] | Parallelism = "auto"
-    memory_limit: Bytes | None = None
+    path: tuple[Path, ...] | None = None  # The file, folder, glob or list of those to train on.
+    val_path: tuple[Path, ...] | None = None  # The same, to validate.
+    test_path: tuple[Path, ...] | None = None  # The same, to test.
+    val_fraction: Fraction | None = None  # Held out of `data.path` if there is no `val_path`. By default, by source.
+    test_fraction: Fraction | None = None  # The same, to test. 0 means no such split.
+    fold: tuple[Count, Count] | None = None  # `[2, 5]` validates on the second of five folds.
+    batch_size: Count = 64  # Samples for each step, over all replicas. Evaluation takes four times as many.
+    workers: Literal["auto", 0] | Parallelism = "auto"  # For a slow `Dataset`, or for images. Never changes results.
+    memory_limit: Bytes | None = None  # Larger data stays on disk. By default half of what is free.
 
 
 @dataclass(frozen=True)
 class ModelConfig(Slot):
-    weights: Path | None = None  # a run or a safetensors file to start from
+    weights: Path | None = None  # A run or a safetensors file to start from.
 
 
 @dataclass(frozen=True)
 class TaskConfig(Slot):
-    # A loss and metrics suit one task, so they go when another task is chosen.
-    loss: str | Component | None = field(default=None, metadata={"follows_target": True})
-    metrics: tuple[str | Component, ...] | None = field(default=None, metadata={"follows_target": True})
-    output: int | str | None = None
+    # A `torch.nn` loss, or your own. By default, by task.
+    loss: str | Component | None = field(default=None, metadata=_FOLLOWS_TARGET)
+    # Names, or your own. By default, by task.
+    metrics: tuple[str | Component, ...] | None = field(default=None, metadata=_FOLLOWS_TARGET)
+    output: int | str | None = None  # The key, attribute or position to take from a model that returns several things.
 
 
 @dataclass(frozen=True)
@@ -63,70 +69,71 @@ class GroupConfig:
 
 @dataclass(frozen=True)
 class OptimConfig(Slot):
-    groups: tuple[GroupConfig, ...] = ()
-    freeze: tuple[str, ...] = ()
+    groups: tuple[GroupConfig, ...] = ()  # `[{match: "head.*", lr: 0.1, weight_decay: 0}]`. The first match counts.
+    freeze: tuple[str, ...] = ()  # Patterns or module names. A module that is wholly frozen runs in eval mode.
 
 
 @dataclass(frozen=True)
 class ScheduleConfig(Slot):
-    warmup: NonNegative = 0
-    interval: Literal["step", "epoch"] | None = field(default=None, metadata={"follows_target": True})
+    warmup: NonNegative = 0  # Steps or, below 1, a share of the run.
+    # How often the rate moves. By default each step.
+    interval: Literal["step", "epoch"] | None = field(default=None, metadata=_FOLLOWS_TARGET)
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: Count | None = 10
-    steps: Count | None = None
-    monitor: str = "val/loss"
-    monitor_mode: Literal["auto", "min", "max"] = "auto"
-    patience: Count | None = None
-    stop_at: Index | None = None
-    time_limit: Seconds | None = None
-    micro_batch_size: Count | Auto | None = None
-    clip_norm: Positive | None = None
-    ema: Fraction | None = None
-    log_every: Count = 50
-    eval_every: Count | None = None
+    epochs: Count | None = 10  # The length of the run and of its schedule. Setting it clears `train.steps`.
+    steps: Count | None = None  # The length in steps. Setting it clears `train.epochs`.
+    monitor: str = "val/loss"  # Picks the best checkpoint, and drives patience, plateau and sweeps.
+    monitor_mode: Literal["auto", "min", "max"] = "auto"  # Needed only for a metric whose name does not tell.
+    patience: Count | None = None  # Stop after this many evaluations without a new best.
+    stop_at: Index | None = None  # Pause at this step. For one invocation only.
+    time_limit: Seconds | None = None  # Pause after this long. For one invocation only.
+    micro_batch_size: Count | Auto | None = None  # Smaller passes, the same gradient. `auto` halves when out of memory.
+    clip_norm: Positive | None = None  # A bound on the gradient's norm.
+    ema: Fraction | None = None  # The decay of an average of the weights, which is then what gets scored.
+    log_every: Count = 50  # In steps.
+    eval_every: Count | None = None  # In steps. By default after each epoch.
 
 
 @dataclass(frozen=True)
 class RunnerConfig:
-    device: tuple[Index, ...] | str = "auto"
-    replicas: Parallelism | Auto = "auto"
-    threads: Parallelism | Auto = "auto"
-    precision: Literal["auto", "fp32", "fp64", "bf16", "fp16"] = "auto"
-    compile: bool | Auto = "auto"
+    device: tuple[Index, ...] | str = "auto"  # `cpu`, `cuda`, `mps`, `cuda:1` or `[0,2]`. `auto` is the best at hand.
+    replicas: Parallelism | Auto = "auto"  # Processes that share each batch. `auto` is one for each GPU, or else one.
+    threads: Parallelism | Auto = "auto"  # For each replica. `auto` shares out the cores, 16 at most.
+    precision: Literal["auto", "fp32", "fp64", "bf16", "fp16"] = "auto"  # `auto` is 16 bits on CUDA, else fp32.
+    compile: bool | Auto = "auto"  # Whether to use `torch.compile`. `auto` does not.
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: Count | None = None
-    every_minutes: Positive | None = 5
-    keep: Count = 2
+    every_steps: Count | None = None  # Besides a checkpoint at every evaluation and at the end.
+    every_minutes: Positive | None = 5  # The same, by the clock.
+    keep: Count = 2  # How many of the newest stay. The best stays too.
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    name: str = "run"
-    dir: Path | None = None
-    resume: bool = False
-    code: tuple[Path, ...] = ()
+    name: str = "run"  # That of the config file, if there is one.
+    dir: Path | None = None  # The folder of the run or sweep. By default `runs/NAME/TIMESTAMP`.
+    resume: bool = False  # Continue `run.dir` if it holds a run, and else start it.
+    code: tuple[Path, ...] = ()  # Where your modules are. By default the config's folder and the working directory.
 
 
 @dataclass(frozen=True)
 class SweepConfig:
-    space: dict[str, Any] = field(default_factory=dict)
-    trials: Count | None = None
-    time_limit: Seconds | None = None
-    parallel: Parallelism | Auto = "auto"
-    per_gpu: Parallelism = 1
-    sampler: Literal["auto", "grid", "random", "tpe"] = "auto"
-    prune: bool | Auto = "auto"
-    metric: str | None = None
-    folds: Repeats | None = None
-    storage: str | None = None
-    name: str | None = None
-    heartbeat: Positive = 15
+    space: dict[str, Any] = field(default_factory=dict)  # Keys with the values to try, as on the command line.
+    trials: Count | None = None  # Settings to try: by default the whole grid, or 20. It can be raised on resume.
+    time_limit: Seconds | None = None  # Pause after this long. A search with no count runs until then.
+    parallel: Parallelism | Auto = "auto"  # Trials at once. `auto` is one for each core, within free memory.
+    per_gpu: Parallelism = 1  # Trials on each GPU.
+    sampler: Literal["auto", "grid", "random", "tpe"] = "auto"  # `auto` is a grid for lists, and else TPE.
+    prune: bool | Auto = "auto"  # End a trial below the median of four or more finished. `auto` is all but grids.
+    metric: str | None = None  # The validation metric that ranks, at the best checkpoint. By default `train.monitor`.
+    folds: Repeats | None = None  # k-fold cross-validation, with preprocessing fitted in each fold.
+    storage: str | None = None  # The URL of a database that several machines share.
+    name: str | None = None  # Another name starts another sweep in that database.
+    heartbeat: Positive = 15  # Seconds. A machine that misses four has its trials taken up by another.
 
 
 @dataclass(frozen=True)
@@ -136,13 +143,13 @@ class Config:
     task: TaskConfig
     optim: OptimConfig
     schedule: ScheduleConfig
-    seed: Index = 0
-    recipe: Literal["table", "images", "text", "series", "pretrained"] | None = None
+    seed: Index = 0  # Fixes weights, splits, order, augmentation and dropout.
+    recipe: Literal["table", "images", "text", "series", "pretrained"] | None = None  # Sizes the run from the data.
     train: TrainConfig = TrainConfig()
     runner: RunnerConfig = RunnerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
     sweep: SweepConfig = field(default_factory=SweepConfig)
-    loggers: tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...] = ()
-    trust: bool = False
+    loggers: tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...] = ()  # Fed the metrics as they come.
+    trust: bool = False  # Consent to build the classes that someone else's run names.
     origins: dict[str, str] = field(default_factory=dict, compare=False, repr=False, metadata={"internal": True})

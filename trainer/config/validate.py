@@ -3,13 +3,12 @@
 import os
 import re
 from dataclasses import MISSING, fields, is_dataclass, replace
-from importlib.util import find_spec
 from typing import Any, get_args, get_origin, get_type_hints
 
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.component import Component, located
 from trainer.config.settings import Config, Slot
-from trainer.errors import Refused, suggest
+from trainer.errors import Refused, require, suggest
 
 
 def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
@@ -22,10 +21,8 @@ def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
     if (config.data.val_fraction or 0) + (config.data.test_fraction or 0) >= 1:
         raise Refused(f"{located('data.val_fraction', origins)} and data.test_fraction leave nothing to train on.")
     for name in config.loggers:
-        if isinstance(name, str) and not find_spec(name):
-            raise Refused(
-                f"{located('loggers', origins)}: {name} is not installed. Install it with: pip install {name}"
-            )
+        if isinstance(name, str):
+            require(f"{located('loggers', origins)}: {name}", **{name: name})
     if "/" not in train.monitor:
         config = replace(config, train=replace(train, monitor=f"val/{train.monitor}"))
     return config

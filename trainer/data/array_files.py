@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 
 from trainer.data import cache
 from trainer.data.cache import Arrays
-from trainer.data.files import SPLIT_WORDS, digest, visible
+from trainer.data.files import SPLIT_WORDS, digest, within
 from trainer.errors import Refused, abridge
 
 _IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
@@ -25,13 +25,7 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        inside = list(filter(_is_array_file, visible(path))) if path.is_dir() else [path]
-        if not inside:
-            raise Refused(f"{path} holds no npz, npy, safetensors or IDX files.")
-        files += inside
-    return files
+    return within(paths, _is_array_file, "no npz, npy, safetensors or IDX files")
 
 
 def read_splits(files: Sequence[Path]) -> dict[str | None, Arrays]:
@@ -59,11 +53,9 @@ def _joined(shards: list[np.ndarray], files: Sequence[Path], name: str) -> np.nd
 
     if len({shard.shape[1:] for shard in shards}) > 1:
         raise Refused(f"The files from {files[0]} on do not hold arrays of the same shapes.")
-    return (
-        shards[0]
-        if len(shards) == 1
-        else cache.cached(abridge(files, 2), [files, name], digest(files), decode).arrays[name]
-    )
+    if len(shards) == 1:
+        return shards[0]
+    return cache.cached(abridge(files, 2), [files, name], digest(files), decode).arrays[name]
 
 
 def _is_array_file(path: Path) -> bool:
@@ -84,19 +76,21 @@ def _read(path: Path) -> Arrays:
         if suffix == ".npy":
             return {path.stem: np.asarray(np.load(path, mmap_mode="c"))}
         if suffix == ".npz":
-            return cache.cached(str(path), None, digest([path]), lambda writer: _read_npz(path, writer)).arrays
+            return _decoded(path, lambda writer: _read_npz(path, writer))
         if suffix == ".safetensors":
             tensors = safetensors.torch.load_file(path)
             return {name: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for name, t in tensors.items()}
         if match := _IDX_NAME.fullmatch(path.name):
             name = f"{_split_and_name(match[1])[0] or ''}_{match[2].lower()}".lstrip("_")
-            return cache.cached(
-                str(path), None, digest([path]), lambda writer: writer.append(name, _read_idx(path))
-            ).arrays
+            return _decoded(path, lambda writer: writer.append(name, _read_idx(path)))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
         reason = "it holds pickled objects or is not a NumPy file" if "pickle" in str(error) else error
         raise Refused(f"Cannot read {path}: {reason}.") from None
     raise Refused(f"{path} is not an npz, npy, safetensors or IDX file. `trainer list` shows the other kinds of data.")
+
+
+def _decoded(path: Path, decode: Callable[[cache.Writer], None]) -> Arrays:
+    return cache.cached(str(path), None, digest([path]), decode).arrays
 
 
 def _read_npz(path: Path, writer: cache.Writer) -> None:
@@ -106,9 +100,8 @@ def _read_npz(path: Path, writer: cache.Writer) -> None:
         for name in (name for name in archive.namelist() if name.endswith(".npy")):
             with archive.open(name) as file:
                 is_old = formats.read_magic(file) == (1, 0)
-                shape, by_columns, dtype = (formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0)(
-                    file
-                )
+                read_header = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+                shape, by_columns, dtype = read_header(file)
                 row_bytes = dtype.itemsize * math.prod(shape[1:])
                 if by_columns or dtype.hasobject or not (shape and shape[0] and row_bytes):
                     file.seek(0)

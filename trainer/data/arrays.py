@@ -33,10 +33,8 @@ class _Part:
 
 @dataclass
 class Arrays(Source):
-    """`input` and `target` name the arrays. Several inputs reach the model by keyword."""
-
-    input: str | list[str] | None = None
-    target: str | None = None
+    input: str | list[str] | None = None  # The array of inputs, by default `x`. Several reach the model by keyword.
+    target: str | None = None  # The array of targets, by default `y`.
 
     val_fraction: ClassVar[float] = 0.1
 
@@ -51,9 +49,8 @@ class Arrays(Source):
         targets = encode_target(train.target, schema.target, train.where)
 
         holdout = Holdout.of(request.config, set(parts), val=self.val_fraction, test=0.1)
-        rows = holdout.random(
-            len(targets), request.seed, targets.__getitem__ if schema.target.classes and targets.ndim == 1 else None
-        )
+        has_classes = schema.target.classes and targets.ndim == 1
+        rows = holdout.random(len(targets), request.seed, targets.__getitem__ if has_classes else None)
         splits |= {split: ArraySplit(train.inputs, targets, chosen) for split, chosen in rows.items()}
         target = with_statistics(schema.target, targets.__getitem__, rows["train"], standardise=False)
         schema = replace(schema, inputs=_with_vocabularies(schema.inputs, list(parts.values())), target=target)
@@ -97,19 +94,17 @@ class Arrays(Source):
             arrays = {names[0] or "x": next(iter(arrays.values()))}  # whatever it is called
         inputs = {name or "input": _named(arrays, name, _INPUT_NAMES, "data.input", where) for name in names}
         first = next(iter(inputs.values()))
-        target = (
-            np.zeros(first.shape[:1], np.float32)
-            if kind == "unused"
-            else _named(arrays, self.target, _TARGET_NAMES, "data.target", where)
-        )
+        if kind == "unused":
+            target = np.zeros(first.shape[:1], np.float32)
+        else:
+            target = _named(arrays, self.target, _TARGET_NAMES, "data.target", where)
         lengths = {name: array.shape[:1] for name, array in (inputs | {"target": target}).items()}
         if len(set(lengths.values())) > 1 or target.ndim == 0 or target.size == 0:
             found = ", ".join(f"{name} has {length[0] if length else 0}" for name, length in lengths.items())
             raise Refused(f"{where}: each array needs one row for every sample, and at least one, but {found}.")
         _check_finite(target, "the target", where)
-        return _Part(
-            where, {name: array[:, None] if array.ndim == 1 else array for name, array in inputs.items()}, target
-        )
+        inputs = {name: array[:, None] if array.ndim == 1 else array for name, array in inputs.items()}
+        return _Part(where, inputs, target)
 
     def _describe(self, part: _Part, kind: TargetKind) -> Schema:
         inputs = {name: _describe_input(array) for name, array in part.inputs.items()}
@@ -129,9 +124,8 @@ class Arrays(Source):
 
 def _as_split(part: _Part, schema: Schema) -> ArraySplit:
     assert schema.target
-    return ArraySplit(
-        _check_inputs(part.inputs, schema, part.where), encode_target(part.target, schema.target, part.where)
-    )
+    inputs = _check_inputs(part.inputs, schema, part.where)
+    return ArraySplit(inputs, encode_target(part.target, schema.target, part.where))
 
 
 def _check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -> dict[str, NDArray[Any]]:

@@ -15,12 +15,12 @@ DRAWS = 12  # uniform numbers that each image needs
 class Augment:
     """Each amount is off at 0."""
 
-    flip: bool = False  # left to right, for half the images
-    shift: Fraction = 0.0  # by whole pixels, up to this share of the side
-    crop: Fraction = 0.0  # up to this share of the area is cut away, and the rest is stretched to fit
-    jitter: Fraction = 0.0  # brightness, contrast and saturation each change by up to this share
-    cutout: Fraction = 0.0  # a square with this share of the side turns grey
-    mixup: Fraction = 0.0  # up to this share of another image, and of its label, is blended in
+    flip: bool = False  # Mirror half the images, left to right.
+    shift: Fraction = 0.0  # Move by whole pixels, up to this share of the side.
+    crop: Fraction = 0.0  # Cut away up to this share of the area, and stretch the rest to fit.
+    jitter: Fraction = 0.0  # Change brightness, contrast and saturation, each by up to this share.
+    cutout: Fraction = 0.0  # Grey a square with this share of the side.
+    mixup: Fraction = 0.0  # Blend in up to this share of another image and its label.
 
     @property
     def augments(self) -> bool:
@@ -31,12 +31,9 @@ class Augment:
     ) -> tuple[Tensor, Tensor]:
         share = self.mixup * draws[:, 11]
         if classes:
-            labels, their_labels = (
-                functional.one_hot(each, classes).to(images.dtype) for each in (labels, their_labels)
-            )
-        return images.lerp(others, share.view(-1, 1, 1, 1)), labels.lerp(
-            their_labels, share.view(-1, *[1] * (labels.ndim - 1))
-        )
+            labels, their_labels = functional.one_hot(torch.stack([labels, their_labels]), classes).to(images.dtype)
+        blended = labels.lerp(their_labels, share.view(-1, *[1] * (labels.ndim - 1)))
+        return images.lerp(others, share.view(-1, 1, 1, 1)), blended
 
     def transform(self, images: Tensor, draws: Tensor) -> Tensor:
         """Images [N, C, H, W] from 0 to 1, and draws [N, DRAWS] from 0 to 1."""
@@ -46,9 +43,8 @@ class Augment:
             brightness, contrast, saturation = (1 + self.jitter * (2 * draws[:, 6:9] - 1)).T[..., None, None, None]
             grey = images.mean(1, keepdim=True)
             # The three changes, multiplied out, so that the full images are passed over once.
-            offset = brightness * (
-                contrast * (1 - saturation) * grey + (1 - contrast) * grey.mean((2, 3), keepdim=True)
-            )
+            level = grey.mean((2, 3), keepdim=True)
+            offset = brightness * (contrast * (1 - saturation) * grey + (1 - contrast) * level)
             images = torch.addcmul(offset, images, brightness * contrast * saturation).clamp_(0, 1)
         if self.cutout:
             rows, columns = (
@@ -64,9 +60,8 @@ class Augment:
         for axis, (shift, place) in ((2, (1, 2)), (3, (3, 4))):
             size, most = images.shape[axis], round(self.shift * images.shape[axis])
             pixels = (draws[:, shift, None] * (2 * most + 1)).floor() - most
-            along.append(
-                zoom * _centres(images, axis) + (1 - zoom) * (2 * draws[:, place, None] - 1) + 2 * pixels / size
-            )
+            window = (1 - zoom) * (2 * draws[:, place, None] - 1)
+            along.append(zoom * _centres(images, axis) + window + 2 * pixels / size)
         y, x = along
         x = torch.where(draws[:, 5:6] < 0.5, -x, x) if self.flip else x
         grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)

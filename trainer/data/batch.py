@@ -83,6 +83,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
     return map_leaves(visit, nested)
 
 
+def floats_as(dtype: torch.dtype, nested: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, nested)
+
+
 def leaves(nested: Any) -> Iterator[Any]:
     if isinstance(nested, Mapping | tuple):
         for child in nested.values() if isinstance(nested, Mapping) else nested:

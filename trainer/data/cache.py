@@ -19,10 +19,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from trainer import disk
-from trainer.errors import Failed
 
 Arrays = dict[str, NDArray[Any]]
-VERSION = 1
+VERSION = 2  # of the entries' content. An entry of another version is rebuilt in its place.
 
 
 @dataclass
@@ -55,23 +54,24 @@ def folder() -> Path:
 
 def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any]) -> Entry:
     """What `decode` writes. A source's `name` and `options` keep one entry, replaced when its `content` changes."""
-    key = hashlib.sha256(json.dumps([VERSION, name, options], default=str).encode()).hexdigest()[:24]
-    try:
-        with _locked(folder() / f"entry-{key}") as path:
-            return _open(path, content) or _store(path, name, content, decode)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-            raise Failed(f"Cannot write the cache in {folder()}: {error.strerror}. TRAINER_CACHE moves it.") from None
-    with tempfile.TemporaryDirectory() as scratch:  # a read-only home costs time, not the run
-        return _store(Path(scratch, "entry"), name, content, decode)
+    key = hashlib.sha256(json.dumps([name, options], default=str).encode()).hexdigest()[:24]
+    content = f"{VERSION} {content}"
+    with disk.writing(folder(), "TRAINER_CACHE moves the cache."):
+        try:
+            with _locked(folder() / f"entry-{key}") as path:
+                return _open(path, content) or _store(path, name, content, decode)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+                raise
+        with tempfile.TemporaryDirectory() as scratch:  # a read-only home costs time, not the run
+            return _store(Path(scratch, "entry"), name, content, decode)
 
 
 def entries() -> list[tuple[str, int]]:
     """The name and size in bytes of each entry."""
-    indexes = sorted(folder().glob("entry-*/index.json"))
-    return [
-        (disk.read_json(path)["name"], sum(each.stat().st_size for each in path.parent.iterdir())) for path in indexes
-    ]
+    found = [path.parent for path in sorted(folder().glob("entry-*/index.json"))]
+    sizes = [sum(file.stat().st_size for file in path.iterdir()) for path in found]
+    return [(disk.read_json(path / "index.json")["name"], size) for path, size in zip(found, sizes, strict=True)]
 
 
 def clear() -> None:
@@ -127,9 +127,9 @@ def _locked(path: Path) -> Iterator[Path]:
 
 def _open(path: Path, content: str) -> Entry | None:
     def mapped(file: str, dtype: str, shape: list[int]) -> NDArray[Any]:
-        return (
-            np.asarray(np.memmap(path / file, dtype, "c", shape=tuple(shape))) if all(shape) else np.empty(shape, dtype)
-        )
+        if not all(shape):
+            return np.empty(shape, dtype)
+        return np.asarray(np.memmap(path / file, dtype, "c", shape=tuple(shape)))
 
     try:
         index = json.loads((path / "index.json").read_bytes())

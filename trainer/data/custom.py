@@ -26,7 +26,7 @@ from trainer.schema import Field, Schema, name_dims
 from trainer.seeding import derive, seed_everything
 
 _PROBED = 128  # samples that the schema is read from
-_REREAD = 16
+_REREAD, _LABELS_AT_ONCE = 16, 256
 _STREAMED_FOR_CLASSES = 10_000
 
 _Own = IndexedSplit | StreamedSplit
@@ -34,21 +34,21 @@ _Own = IndexedSplit | StreamedSplit
 
 @dataclass
 class Custom(Source):
-    train: Component
-    val: Component | None = None
-    test: Component | None = None
-    collate: str | Component | None = None
-    classes: int | list[str] | None = None
-    variable_length: bool = False
-    sharded: bool = False
+    train: Component  # A `_target_` that names a Dataset or IterableDataset of (input, target).
+    val: Component | None = None  # The same, to validate.
+    test: Component | None = None  # The same, to test.
+    collate: str | Component | None = None  # A function from a list of samples to (input, target).
+    classes: int | list[str] | None = None  # Their count or names. By default the dataset's `classes`, or its labels.
+    variable_length: bool = False  # Lengths vary, though the 128 samples that are looked at agree.
+    sharded: bool = False  # The stream divides itself among workers and replicas.
+
+    reads_paths = False
 
     def load(self, request: Request) -> Data:
         given = {"train": self.train, "val": self.val, "test": self.test}
         own = {name: self._open(component, name, request) for name, component in given.items() if component}
         probes = {name: _probe(split, _PROBED, request.seed) for name, split in own.items()}
-        fingerprints = {
-            f"data.{name}": _fingerprint(given[name], own[name], probes[name], request.seed) for name in own
-        }
+        fingerprints = {f"data.{key}": _fingerprint(given[key], own[key], probes[key], request.seed) for key in own}
         schema = self._describe(own["train"], probes["train"], request)
         splits: dict[str, Split] = {**own, **_hold_out(own["train"], set(own), request)}
         return Data(schema, splits, fingerprints)
@@ -155,9 +155,9 @@ def _every_label(split: _Own, seed: int) -> np.ndarray:
     if isinstance(split, StreamedSplit):
         return np.unique(_labels(_probe(split, _STREAMED_FOR_CLASSES, seed).target))  # type: ignore[arg-type]
     found = []
-    for start in range(0, split.size, _PROBED):
-        names = range(start, min(start + _PROBED, split.size))
-        found.append(np.unique(_labels(split.collator.collate(split.fetch(names, seed, 0), names).target)))  # type: ignore[arg-type]
+    for start in range(0, split.size, _LABELS_AT_ONCE):
+        names = range(start, min(start + _LABELS_AT_ONCE, split.size))
+        found.append(np.unique(_labels(split.collator.targets(split.fetch(names, seed, 0), names))))  # type: ignore[arg-type]
     return np.unique(np.concatenate(found))
 
 

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import charset_normalizer
 
@@ -22,21 +22,28 @@ def open_bytes(path: Path) -> Any:
 
 
 def encoding_of(path: Path) -> str:
-    """Judged by the first part of the file that is more than ASCII, cut where it splits no character."""
     with reading(path, "utf-8"), open_bytes(path) as file:
-        pieces = iter(lambda: file.read(_SAMPLE_BYTES), b"")
-        sample = next((piece for piece in pieces if not piece.isascii()), b"")
-        sample = sample[:4096] if b"\0" in sample else sample + file.readline()
+        return _judge(file, path)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
+    with reading(path, "utf-8"), open_bytes(path) as file:
+        encoding = encoding or _judge(file, path)
+        file.seek(0)
+        with reading(path, encoding):
+            yield io.TextIOWrapper(file, "utf-8-sig" if is_utf8(encoding) else encoding, newline=newline)
+
+
+def _judge(file: BinaryIO, path: Path) -> str:
+    """By the first part of the file that is more than ASCII, cut where it splits no character."""
+    sample = next((piece for piece in iter(lambda: file.read(1 << 16), b"") if not piece.isascii()), b"")
+    if sample:
+        sample = sample[:4096] if b"\0" in sample else sample + file.read(_SAMPLE_BYTES) + file.readline()
     match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
     if match is None:
         raise Refused(f"{path} is not in UTF-8, UTF-16 or Windows-1252. If it is text, set data.encoding.")
     return match.encoding
-
-
-@contextmanager
-def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
-    with reading(path, encoding), open_bytes(path) as file:
-        yield io.TextIOWrapper(file, "utf-8-sig" if is_utf8(encoding) else encoding, newline=newline)
 
 
 def is_utf8(encoding: str) -> bool:

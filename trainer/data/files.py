@@ -5,30 +5,16 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from trainer import disk
-from trainer.config.settings import DataConfig
+from trainer.config.settings import PATH_KEYS, DataConfig
 from trainer.data import cache
 from trainer.errors import Failed, Refused, abridge, suggest
 
-PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}
-TABLE_SUFFIXES = (
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".data",
-    ".parquet",
-    ".pq",
-    ".jsonl",
-    ".ndjson",
-    ".xlsx",
-    ".xlsm",
-    ".xls",
-    ".ods",
-)
+TABLE_SUFFIXES = ".csv .tsv .tab .data .parquet .pq .jsonl .ndjson .xlsx .xlsm .xls .ods".split()
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -73,6 +59,20 @@ def visible(folder: Path) -> list[Path]:
         raise Refused(f"Cannot read {folder}: {error.strerror}.") from None
 
 
+def within(paths: Sequence[Path], is_wanted: Callable[[Path], bool], lack: str) -> list[Path]:
+    """Each file as it is, and in place of each folder the wanted files in it."""
+    found = []
+    for path in paths:
+        if not (inside := list(filter(is_wanted, visible(path))) if path.is_dir() else [path]):
+            raise Refused(f"{path} holds {lack}.")
+        found += inside
+    return found
+
+
+def is_table(path: Path) -> bool:
+    return suffix_of(path) in TABLE_SUFFIXES and path.is_file()
+
+
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -83,9 +83,11 @@ def digest(files: Iterable[Path]) -> str:
 
 def fingerprints(paths: Mapping[str, Sequence[Path]]) -> dict[str, dict[str, str]]:
     """For each split's files, under the key that names them."""
-    return {
-        f"data.{PATH_KEYS[split]}": {"name": abridge(each, 3), "digest": digest(each)} for split, each in paths.items()
-    }
+    return {key_of(split): {"name": abridge(each, 3), "digest": digest(each)} for split, each in paths.items()}
+
+
+def key_of(split: str) -> str:
+    return f"data.{PATH_KEYS[split]}"
 
 
 def _glob(pattern: Path) -> list[Path]:
@@ -100,17 +102,20 @@ def _file_digest(path: Path) -> str:
     try:
         status = path.stat()
         stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} "
-        memo = cache.folder() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
         # A file written a moment ago could change again within the same tick of the clock.
-        memorable = status.st_size > 1_000_000 and time.time() - status.st_ctime > 2
+        memo = _memo(path) if status.st_size > 1_000_000 and time.time() - status.st_ctime > 2 else None
         with suppress(OSError):
-            if memorable and (known := memo.read_text()).startswith(stamp):
+            if memo and (known := memo.read_text()).startswith(stamp):
                 return known.removeprefix(stamp)
         with path.open("rb") as file:
             found = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise Refused(f"Cannot read {path}: {error.strerror}.") from None
-    if memorable:
+    if memo:
         with suppress(Failed):
             disk.write_text(memo, stamp + found)
     return found
+
+
+def _memo(path: Path) -> Path:
+    return cache.folder() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()[:24]

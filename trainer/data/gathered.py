@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.data import cache
-from trainer.data.batch import EMPTY, Batch, map_tensors
+from trainer.data.batch import EMPTY, Batch, Padded
 from trainer.data.order import Keys, Rows, keys_in_order
-from trainer.data.source import Epoch, Split, Step
+from trainer.data.source import Epoch, Split, Step, usual_memory_limit
 from trainer.schema import Field, Schema
 
 # Gathering a few batches at once shares the cost of each call. Much more than this would fall out of the CPU's cache.
@@ -38,7 +38,7 @@ class GatheredSplit(Split):
     def steps(self, epoch: Epoch) -> Generator[Step, None, None]:
         stored = sum(array.nbytes for array in self.arrays)
         keys = keys_in_order(self.size, epoch, row_bytes=1 + stored // (1 + int(self.rows[-1])))
-        limit = epoch.memory_limit or psutil.virtual_memory().available // 2
+        limit = epoch.memory_limit or usual_memory_limit()
         if stored > limit:
             cache.release(self.arrays)
         allowed = _mapped_bytes() + limit // 2 if stored > limit else None
@@ -56,12 +56,10 @@ class GatheredSplit(Split):
         if not any(sizes):
             return [EMPTY] * len(chunk)
         inputs, target = self.gather(self.rows[np.concatenate([each.own for each in chunk])], epoch)
-        whole = arrange(inputs, epoch.schema), target
-        # `.data` parts each view from its siblings' version counter, so that a model may change its input in place.
-        return [
-            Batch(*map_tensors(lambda tensor: tensor[stop - size : stop].data, whole), size)  # type: ignore[call-arg]  # noqa: B023
-            for size, stop in zip(sizes, accumulate(sizes), strict=True)
-        ]
+        if len(chunk) == 1:
+            return [Batch(arrange(inputs, epoch.schema), target, sizes[0])]
+        fields = zip(*(_cut(field, sizes) for field in (*inputs, target)), sizes, strict=True)
+        return [Batch(arrange(inputs, epoch.schema), target, size) for *inputs, target, size in fields]
 
 
 class ArraySplit(GatheredSplit):
@@ -75,18 +73,29 @@ class ArraySplit(GatheredSplit):
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
         assert epoch.schema.target
         if epoch.device.type == "cuda" and self.on_device is None:
-            fits = (
-                self.size * sum(each[0].nbytes for each in self.arrays) < torch.cuda.mem_get_info(epoch.device)[0] // 4
-            )
+            free, _ = torch.cuda.mem_get_info(epoch.device)
+            fits = self.size * sum(each[0].nbytes for each in self.arrays) < free // 4
             self.on_device = [as_tensor(array[self.rows]).to(epoch.device) for array in self.arrays] if fits else []
         if self.on_device:
             places = torch.from_numpy(np.searchsorted(self.rows, rows)).to(epoch.device, non_blocking=True)
             stored = [tensor.index_select(0, places) for tensor in self.on_device]
         else:
-            stored = [as_tensor(array[rows]) for array in self.arrays]
+            stored = [as_tensor(_take(array, rows)) for array in self.arrays]
         fields = (*epoch.schema.inputs.values(), epoch.schema.target)
         *inputs, target = (present(tensor, field, epoch.dtype) for tensor, field in zip(stored, fields, strict=True))
         return inputs, target
+
+
+def _cut(field: Tensor | Padded, sizes: list[int]) -> list[Any]:
+    if isinstance(field, Padded):
+        return list(map(Padded, _cut(field.values, sizes), _cut(field.mask, sizes)))
+    # Unlike views, these share no version counter, so that a model may change its input in place.
+    return list(field.unsafe_split_with_sizes(sizes))
+
+
+def _take(array: NDArray[Any], rows: Rows) -> NDArray[Any]:
+    """`take` is the faster, but would first copy an array that is stored by columns."""
+    return array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:

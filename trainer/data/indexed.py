@@ -1,5 +1,6 @@
 """A user's map-style Dataset as a split."""
 
+import functools
 import random
 import time
 from collections.abc import Generator, Sequence
@@ -53,8 +54,7 @@ class IndexedSplit(Split):
         """
         started = time.perf_counter()
         if not self.draws:
-            seed_everything(0)
-            untouched = _next_draws()
+            untouched = _first_draws()
             seed_everything(0)
             samples = [self._sample(index) for index in indices]
             self.draws = _next_draws() != untouched
@@ -78,6 +78,12 @@ class IndexedSplit(Split):
         if seconds * epoch.batch_size < _SLOW_BATCH_SECONDS or seconds * self.size < _SLOW_EPOCH_SECONDS:
             return 0
         return max(1, min(_MOST_AUTO_WORKERS, cores() // epoch.replicas.size))
+
+
+@functools.cache
+def _first_draws() -> tuple[float, float, float]:
+    seed_everything(0)
+    return _next_draws()
 
 
 def _next_draws() -> tuple[float, float, float]:

@@ -14,6 +14,5 @@ class Mnist(Arrays):
     val_fraction = 5_000 / 60_000
 
     def paths(self, request: Request) -> dict[str, list[Path]]:
-        return split_paths(
-            replace(request.config, path=request.config.path or (Path(__file__).parent / "mnist_files",))
-        )
+        packaged = Path(__file__).parent / "mnist_files"
+        return split_paths(replace(request.config, path=request.config.path or (packaged,)))

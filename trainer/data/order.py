@@ -48,9 +48,8 @@ def keys_in_order(size: int, epoch: Epoch, row_bytes: int = 1) -> Iterator[Keys]
 def _windows(size: int, epoch: Epoch, row_bytes: int) -> Iterator[Rows]:
     """The epoch's order from its position on, a window at a time. Earlier windows are skipped, not drawn."""
     if not epoch.training:
-        yield from (
-            np.arange(start, min(start + _WINDOW_ROWS, size)) for start in range(epoch.position, size, _WINDOW_ROWS)
-        )
+        for start in range(epoch.position, size, _WINDOW_ROWS):
+            yield np.arange(start, min(start + _WINDOW_ROWS, size))
         return
     block = max(1, min(_WINDOW_ROWS, _WINDOW_BYTES // row_bytes) // _BLOCKS_PER_WINDOW)
     starts = block * np.random.default_rng(derive(epoch.seed, "blocks", epoch.number)).permutation(-(-size // block))

@@ -19,7 +19,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", "
 MAX_PIXELS = 175_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _LARGEST_DEFAULT_SIDE = 96
-_FILES_PER_TASK = 64
+_FILES_PER_GROUP = 64  # stored runs hold a digest of the digests of these groups
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,22 @@ def usual_framing(paths: Sequence[str]) -> Framing:
 def decode_all(paths: Sequence[str], framing: Framing, workers: int) -> Iterator[tuple[NDArray[np.uint8], bytes]]:
     """Groups of images [N, C, H, W] in order, each with a digest of its files."""
 
+    starts = range(0, len(paths), _FILES_PER_GROUP)
+    # Pillow lets go of the GIL only within a decode. That is most of the work for photos, which come in small numbers.
+    threads, processes = (0, workers) if len(starts) > 32 else (workers, 0)
+
+    def decode(path: str) -> tuple[bytes, NDArray[np.uint8]]:
+        with _opened(path) as image:
+            return image.fp.getvalue(), _pixels(image, framing)  # type: ignore[attr-defined]
+
     def decode_group(start: int) -> tuple[NDArray[np.uint8], bytes]:
         digest, images = hashlib.sha256(), []
-        for path in paths[start : start + _FILES_PER_TASK]:
-            with _opened(path) as image:
-                digest.update(image.fp.getvalue())  # type: ignore[attr-defined]
-                images.append(_pixels(image, framing))
-        return np.stack(images).reshape(len(images), framing.height, framing.width, -1).transpose(
-            0, 3, 1, 2
-        ), digest.digest()
+        for content, pixels in pmap(decode, paths[start : start + _FILES_PER_GROUP], threads):
+            digest.update(content)
+            images.append(pixels.reshape(framing.height, framing.width, -1))
+        return np.stack(images).transpose(0, 3, 1, 2), digest.digest()
 
-    starts = range(0, len(paths), _FILES_PER_TASK)
-    # Pillow lets go of the GIL only within a decode, which for small images is the lesser part.
-    with closing(pmap(decode_group, starts, min(workers, len(starts) - 1), processes=len(starts) > 32)) as groups:
+    with closing(pmap(decode_group, starts, processes, processes=True)) as groups:
         yield from groups
 
 
@@ -81,11 +84,8 @@ def _opened(path: str, header_only: bool = False) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise Refused(f"{path} has more pixels than the limit, {MAX_PIXELS:,}.") from None
     except (OSError, ValueError, SyntaxError) as error:
-        reason = (
-            "it is not an image"
-            if isinstance(error, Image.UnidentifiedImageError)
-            else getattr(error, "strerror", None) or error
-        )
+        is_no_image = isinstance(error, Image.UnidentifiedImageError)
+        reason = "it is not an image" if is_no_image else getattr(error, "strerror", None) or error
         raise Refused(f"Cannot read {path}: {reason}. Remove or replace it.") from None
 
 

@@ -23,10 +23,6 @@ def file_of(name: str, file: str) -> Path:
         raise Refused(f"Cannot get {file} of {name!r}: {str(error).strip().splitlines()[0]}") from None
 
 
-def image_settings(name: str) -> dict[str, Any]:
-    return json.loads(file_of(name, "preprocessor_config.json").read_text())
-
-
 def framing(name: str) -> "Framing":
     from trainer.data.pictures import Framing
 
@@ -34,9 +30,8 @@ def framing(name: str) -> "Framing":
         size = size.get("shortest_edge", size) if isinstance(size, dict) else size
         return (size["height"], size["width"]) if isinstance(size, dict) else (size, size)
 
-    settings = image_settings(name)
+    settings = json.loads(file_of(name, "preprocessor_config.json").read_text())
     resized = sides(settings.get("size", 224))
     cropped = sides(settings["crop_size"]) if settings.get("do_center_crop") and "crop_size" in settings else resized
-    return Framing(
-        3, *cropped, settings.get("crop_pct") or min(1, cropped[0] / resized[0]), settings.get("resample", 2)
-    )
+    kept = settings.get("crop_pct") or min(1, cropped[0] / resized[0])
+    return Framing(3, *cropped, kept, settings.get("resample", 2))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.batch import Batch, Padded, map_tensors
+from trainer.data.batch import Batch, Padded, floats_as
 from trainer.data.gathered import arrange
 from trainer.data.source import Epoch
 from trainer.data.streams import collate
@@ -32,9 +32,14 @@ class Collator:
             raise portable(error, f"data.collate failed on the batch with sample {names[0]} of {self.key}: ") from None
         inputs, target = _as_pair(collated, "data.collate")
         # torch's own collate turns tuples into lists.
-        return Batch(
-            tuple(inputs) if isinstance(inputs, list) and _was_tuple(samples[0]) else inputs, target, len(samples)
-        )
+        inputs = tuple(inputs) if isinstance(inputs, list) and _was_tuple(samples[0]) else inputs
+        return Batch(inputs, target, len(samples))
+
+    def targets(self, samples: list[Any], names: Sequence[int]) -> Any:
+        """With no work spent on the inputs, where they can be told apart."""
+        if self.function is None:
+            samples = [(0, sample[-1]) if type(sample) is tuple and len(sample) > 1 else sample for sample in samples]
+        return self.collate(samples, names).target
 
     def conform(self, samples: list[Any], names: Sequence[int], epoch: Epoch) -> Batch:
         try:
@@ -71,10 +76,7 @@ class Collator:
         if schema.target and isinstance(target, Tensor | Padded):
             target = _fit(target, schema.target, "the target") if self.function is None else target
             target = _cast_target(target, schema.target, epoch.dtype)
-        inputs = map_tensors(
-            lambda tensor: tensor.to(epoch.dtype) if tensor.is_floating_point() else tensor, batch.input
-        )
-        return Batch(inputs, target, batch.size)
+        return Batch(floats_as(epoch.dtype, batch.input), target, batch.size)
 
 
 class _Misfit(Refused):

@@ -14,17 +14,18 @@ from trainer.config.settings import Count, Index
 from trainer.data import cache, files
 from trainer.data.batch import Batch, Padded
 from trainer.data.gathered import GatheredSplit
+from trainer.data.next_times import times_after
 from trainer.data.order import Rows
 from trainer.data.source import Data, Epoch, Inputs, Request, Source, Split
 from trainer.data.splitting import Holdout
 from trainer.data.table.columns import Column
 from trainer.data.table.reading import TableKeys
-from trainer.data.table.store import Selection, Store, cached_store, list_files
+from trainer.data.table.shards import list_files
+from trainer.data.table.store import Selection, Store, cached_store
 from trainer.errors import Refused, abridge
 from trainer.schema import Field, Schema
 
 _LONGEST_DEFAULT_HORIZON = 96
-_DAY = 86_400
 
 
 class SeriesSplit(GatheredSplit):
@@ -47,20 +48,18 @@ class SeriesSplit(GatheredSplit):
 
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
         past, future = rows[:, None] + np.arange(-self.context, 0), rows[:, None] + np.arange(self.horizon)
-        target: Any = torch.from_numpy(np.nan_to_num(self.filled.take(future, axis=0)[..., self.targets])).to(
-            epoch.dtype
-        )
+        target: Any = torch.from_numpy(self.filled.take(future, axis=0)[..., self.targets]).to(epoch.dtype)
         if self.has_gaps:  # a value that was never measured is not scored
-            target = Padded(target, torch.from_numpy(self.known.take(future, axis=0)[..., self.targets]))
+            target = Padded(target.nan_to_num(), torch.from_numpy(self.known.take(future, axis=0)[..., self.targets]))
         return [_standardised(self.filled.take(past, axis=0), epoch.schema.input).to(epoch.dtype)], target
 
 
 @dataclass
 class Series(TableKeys, Source):
-    time: int | str | None = None  # by default the first column of dates, or else the order of the rows
-    context: Count | None = None
-    horizon: Count | None = None
-    split_rows: tuple[Count, Index, Index] | None = None  # train, validation and test, in place of fractions
+    time: int | str | None = None  # The column of times. By default the first of dates, or else the order of the rows.
+    context: Count | None = None  # Steps that the model reads. By default 336, or fewer for a short series.
+    horizon: Count | None = None  # Steps that it forecasts. By default 96, or fewer for a short series.
+    split_rows: tuple[Count, Index, Index] | None = None  # Rows to train, validate and test, in place of fractions.
 
     def load(self, request: Request) -> Data:
         paths = {split: list_files(each) for split, each in files.split_paths(request.config).items()}
@@ -69,32 +68,21 @@ class Series(TableKeys, Source):
         fitted, names = store.roles, store.roles["inputs"]
         series = _in_time_order(store, fitted, paths["train"], options, request)
         spans = self._spans(len(store), Holdout.of(request.config, set(paths), val=0.1, test=0.2))
-        horizon = self.horizon or max(
-            1, min(_LONGEST_DEFAULT_HORIZON, len(store) // 12, *(stop - start for start, stop in spans.values()))
-        )
+        shortest = min(stop - start for start, stop in spans.values())
+        horizon = self.horizon or max(1, min(_LONGEST_DEFAULT_HORIZON, len(store) // 12, shortest))
         context = self.context or max(1, min(max(7 * horizon // 2, 24), (spans["train"][1] - horizon) // 3))
 
         mean, scale = _moments(series.arrays["filled"][: spans["train"][1]])
-        past = Field(
-            ("time", "features"), (context, len(names)), "float32", columns=tuple(names), mean=mean, scale=scale
-        )
-        chosen = [names.index(name) for name in fitted["targets"]]
-        statistics: dict[str, Any] = {"mean": tuple(mean[i] for i in chosen), "scale": tuple(scale[i] for i in chosen)}
-        schema = Schema(
-            {"input": past},
-            Field(past.dims, (horizon, len(chosen)), "float32", columns=tuple(fitted["targets"]), **statistics),
-        )
-        splits: dict[str, Split] = {
-            name: SeriesSplit(series, schema, *span, f"The {name} split") for name, span in spans.items()
-        }
-        splits |= {
-            name: self.labelled(each, schema, fitted, request) for name, each in paths.items() if name != "train"
-        }
-        uses = (
-            dict.fromkeys(names, "input")
-            | dict.fromkeys(fitted["targets"], "target")
-            | dict.fromkeys(fitted["times"], "time")
-        )
+
+        def window(length: int, columns: list[str]) -> Field:
+            means, scales = (tuple(each[names.index(name)] for name in columns) for each in (mean, scale))
+            field = Field(("time", "features"), (length, len(columns)), "float32", columns=tuple(columns))
+            return replace(field, mean=means, scale=scales)
+
+        schema = Schema({"input": window(context, names)}, window(horizon, fitted["targets"]))
+        splits = {name: self.labelled(each, schema, fitted, request) for name, each in paths.items() if name != "train"}
+        splits |= {name: SeriesSplit(series, schema, *span, f"The {name} split") for name, span in spans.items()}
+        uses = {name: use for use in ("input", "target", "time") for name in fitted[f"{use}s"]}
         return Data(schema, splits, files.fingerprints(paths), fitted=fitted, details=store.details(uses))
 
     def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
@@ -104,27 +92,21 @@ class Series(TableKeys, Source):
     def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
         """One window, from the end of the file, with the times that its forecast is for."""
         assert schema.target
-        series, context, horizon = (
-            self._other_file(paths, fitted, request),
-            schema.input.shape[0] or 0,
-            schema.target.shape[0] or 0,
-        )
+        series = self._other_file(paths, fitted, request)
+        context, horizon = schema.input.shape[0] or 0, schema.target.shape[0] or 0
         if len(filled := series.arrays["filled"]) < context:
             raise Refused(f"{abridge(paths)} has {len(filled):,} rows, but the model reads the last {context}.")
         clock = next((each for each in fitted["columns"] if each["name"] in fitted["times"][:1]), None)
-        times = np.array(series.notes["last_times"])
-        later = (
-            {"step": list(range(1, horizon + 1))}
-            if clock is None
-            else {clock["name"]: _continue(times, horizon, clock["kind"] == "date")}
-        )
+        if clock:
+            later = {clock["name"]: times_after(np.array(series.notes["last_times"]), horizon, clock["kind"] == "date")}
+        else:
+            later = {"step": list(range(1, horizon + 1))}
         yield Inputs(Batch(_standardised(filled[None, -context:], schema.input), None, 1), later)
 
     def _other_file(self, paths: Sequence[Path], fitted: Any, request: Request) -> cache.Entry:
         paths, known = list_files(paths), [Column(**each) for each in fitted["columns"]]
-        options = [asdict(self), known]
-        store = cached_store(paths, options, request, lambda: self.survey_like(paths, known, fitted["times"], fitted))
-        return _in_time_order(store, fitted, paths, options, request)
+        store = self.store_like(paths, known, fitted["times"], fitted, request)
+        return _in_time_order(store, fitted, paths, [asdict(self), known], request)
 
     def _select(self, paths: list[Path], request: Request) -> Selection:
         selection = self.survey(paths, request, also=[] if self.time is None else [str(self.time)])
@@ -134,14 +116,10 @@ class Series(TableKeys, Source):
         # A date in one column and the time of day in another make one moment.
         times += [each.name for each in columns if each.reader == "clock" and times and times[0] in dates][:1]
         for index, column in enumerate(columns):
-            if column.name in (*times, *targets) and (
-                not column.reader or (column.name in targets and column.kind == "date")
-            ):
-                raise Refused(
-                    f"data.{'time' if column.name in times else 'target'}: {column.name} holds {column.kind} values, "
-                    "not numbers."
-                )
-            if column.name in (*times, *targets) and column.kind != "date":
+            key = "data.time" if column.name in times else "data.target" if column.name in targets else None
+            if key and (not column.reader or (column.name in targets and column.kind == "date")):
+                raise Refused(f"{key}: {column.name} holds {column.kind} values, not numbers.")
+            if key and column.kind != "date":
                 columns[index] = replace(column, kind="boolean" if column.kind == "boolean" else "number")
             elif column.kind in ("category", "text"):
                 columns[index] = replace(column, kind="words")  # which are not stored
@@ -185,7 +163,7 @@ def _in_time_order(store: Store, fitted: Any, paths: Sequence[Path], options: An
             rows = np.s_[start : start + stride] if order is None else order[start : start + stride]
             values = np.concatenate([last, store.arrays["numbers"][rows][:, places]])
             known = ~np.isnan(values)
-            filled = np.take_along_axis(values, np.maximum.accumulate(known * np.arange(len(values))[:, None]), axis=0)
+            filled = values if known[1:].all() else _filled_from_above(values, known)
             writer.append("filled", filled[1:].astype(np.float32))
             writer.append("known", known[1:])
             last, gaps = filled[-1:], gaps | ~known[1:].all(0)
@@ -197,6 +175,10 @@ def _in_time_order(store: Store, fitted: Any, paths: Sequence[Path], options: An
     return cache.cached(abridge(paths, 2), [paths, "in time order", options], files.digest(paths), decode)
 
 
+def _filled_from_above(values: NDArray[np.float64], known: NDArray[np.bool_]) -> NDArray[np.float64]:
+    return np.take_along_axis(values, np.maximum.accumulate(known * np.arange(len(values))[:, None]), axis=0)
+
+
 def _moments(values: NDArray[np.float32]) -> tuple[tuple[float, ...], tuple[float, ...]]:
     sample = np.concatenate([piece[:: 1 + values.size // 4_000_000] for piece in cache.in_pieces(values)])
     masked = np.ma.masked_invalid(sample.astype(np.float64))
@@ -206,27 +188,3 @@ def _moments(values: NDArray[np.float32]) -> tuple[tuple[float, ...], tuple[floa
 def _standardised(values: NDArray[np.float32], field: Field) -> torch.Tensor:
     """What was never measured, not even earlier, counts as the mean."""
     return torch.from_numpy(values).sub(torch.tensor(field.mean)).div_(torch.tensor(field.scale)).nan_to_num_()
-
-
-def _continue(times: NDArray[np.float64], count: int, are_dates: bool) -> list[Any]:
-    """The next times at the series' usual spacing, by the calendar if that is months or working days."""
-    step, ahead = float(np.median(np.diff(times))) if len(times) > 1 else 1.0, np.arange(1, count + 1)
-    if not are_dates:
-        return [int(each) if each.is_integer() else each for each in (times[-1] + step * ahead).tolist()]
-    days = (times // _DAY).astype("datetime64[D]")
-    if step >= 28 * _DAY and len(set(np.diff(times))) > 1:
-        month = days[-1].astype("datetime64[M]")
-        months = month + round(step / (30.44 * _DAY)) * ahead
-        ends = (months + 1).astype("datetime64[D]") - 1
-        at_month_end = (days[-1] + 1).astype("datetime64[M]") != month
-        later = (
-            ends
-            if at_month_end
-            else np.minimum(months.astype("datetime64[D]") + (days[-1] - month.astype("datetime64[D]")), ends)
-        )
-    elif step == _DAY and len(days) > 7 and np.is_busday(days).all():
-        later = np.busday_offset(days[-1], ahead)
-    else:
-        unit = "ms" if step % 1 else "s" if (times % _DAY).any() else "D"
-        later = ((times[-1] + step * ahead) * 1000).round().astype("datetime64[ms]").astype(f"datetime64[{unit}]")
-    return [str(each).replace("T", " ") for each in later]

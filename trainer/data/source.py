@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
+import psutil
 import torch
 
 from trainer.config.settings import DataConfig
@@ -103,9 +104,20 @@ class Request:
     def workers(self) -> int:
         return cores() if self.config.workers == "auto" else self.config.workers
 
+    @property
+    def memory_limit(self) -> int:
+        return self.config.memory_limit or usual_memory_limit()
+
+
+def usual_memory_limit() -> int:
+    return psutil.virtual_memory().available // 2
+
 
 class Source(ABC):
     """A kind of data. Its constructor's arguments are its keys under `data`."""
+
+    reads_paths: ClassVar[bool] = True  # whether data.path and its like are where its splits come from
+    has_columns: ClassVar[bool] = False  # which predictions can carry over
 
     @abstractmethod
     def load(self, request: Request) -> Data: ...

@@ -55,9 +55,8 @@ class Holdout:
             validated = min(round(len(order) * self.val), spare - tested)
             splits, rest = np.zeros(len(order), np.uint8), order[tested + validated :]
             splits[order[:tested]], splits[order[tested : tested + validated]] = _TEST, _VAL
-            splits[self._of_this_fold(rest if classes is None else rest[np.argsort(classes[rest], kind="stable")])] = (
-                _VAL
-            )
+            by_class = rest if classes is None or not self.fold else rest[np.argsort(classes[rest], kind="stable")]
+            splits[self._of_this_fold(by_class)] = _VAL
             return splits
 
         return _rows_by_split(assign(*share) for share in shares(size, stretches))
@@ -68,9 +67,9 @@ class Holdout:
         wanted = 1 + bool(self.val or self.fold) + bool(self.test)
         if len(distinct) < wanted:
             raise Refused(f"data.split: {wanted} splits need as many groups, but there are {len(distinct)}.")
-        at_least_one = (share and max(share, 1 / len(distinct)) for share in (self.val, self.test))
+        val, test = (share and max(share, 1 / len(distinct)) for share in (self.val, self.test))  # a group at least
         split_of = np.zeros(len(distinct), np.uint8)
-        for name, chosen in Holdout(*at_least_one, self.fold).random(len(distinct), seed).items():  # type: ignore[call-arg, arg-type]
+        for name, chosen in Holdout(val, test, self.fold).random(len(distinct), seed).items():
             split_of[chosen] = _NAMES.index(name)
         return _rows_by_split(split_of[np.searchsorted(distinct, piece)] for piece in cache.in_pieces(groups))
 
@@ -81,9 +80,8 @@ class Holdout:
         sample = np.sort(sample[~np.isnan(sample)])
         held = [round(len(sample) * share) for share in (self.val + self.test, self.test)]
         starts = [max(sample[-count], np.nextafter(sample[0], np.inf)) if count else np.inf for count in held]
-        return _rows_by_split(
-            (piece >= starts[0]).astype(np.uint8) + (piece >= starts[1]) for piece in cache.in_pieces(times)
-        )
+        pieces = cache.in_pieces(times)
+        return _rows_by_split((piece >= starts[0]).astype(np.uint8) + (piece >= starts[1]) for piece in pieces)
 
     def in_order(self, size: int) -> dict[str, tuple[int, int]]:
         """For data that is one sequence: where each split starts and stops."""

@@ -91,6 +91,8 @@ def collate(samples: Sequence[Any]) -> Any:
         return torch.from_numpy(np.array(samples)) if isinstance(first, np.generic) else torch.tensor(samples)
     if not isinstance(first, torch.Tensor | np.ndarray | list) or _holds_text(first):
         return list(samples)
+    if isinstance(first, np.ndarray) and all(getattr(sample, "shape", None) == first.shape for sample in samples):
+        return torch.from_numpy(np.array(samples))
     tensors = [sample if isinstance(sample, torch.Tensor) else _to_tensor(sample) for sample in samples]
     shapes = {tensor.shape for tensor in tensors}
     if len(shapes) == 1:

@@ -51,19 +51,13 @@ def with_statistics(
     field: Field, targets: Callable[[Rows], NDArray[Any]], rows: Rows, standardise: bool = True
 ) -> Field:
     """The field with what the training rows tell of it: enough for a trivial baseline, and to standardise values."""
-    if (
-        len(field.shape) > (field.dtype == "float32")
-        or max(field.numel or 0, len(field.classes or ())) > _MOST_STATISTICS
-    ):
+    has_a_row_each = len(field.shape) <= (field.dtype == "float32")
+    if not has_a_row_each or max(field.numel or 0, len(field.classes or ())) > _MOST_STATISTICS:
         return field
     values = targets(rows[:: 1 + len(rows) * (field.numel or 1) // 1_000_000])
     if field.dtype == "int64":
-        shares = (
-            np.bincount(values[values >= 0], minlength=len(field.classes)) / len(values)
-            if field.classes
-            else np.empty(0)
-        )
-        return replace(field, mean=tuple(shares.tolist()))
+        counts = np.bincount(values[values >= 0], minlength=len(field.classes)) if field.classes else np.empty(0)
+        return replace(field, mean=tuple((counts / len(values)).tolist()))
     values = values.reshape(len(values), -1).astype(np.float64)
     scale = tuple(each or 1.0 for each in values.std(0).tolist()) if standardise and not field.multi_label else ()
     return replace(field, mean=tuple(values.mean(0).tolist()), scale=scale)

@@ -1,5 +1,6 @@
 """Text to tokens and back: by character, by byte pairs learnt from the data, or with a pretrained vocabulary."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer import disk
 from trainer.data import pretrained
 from trainer.errors import Refused
 
@@ -19,6 +21,10 @@ _MOST_CHARACTERS_TO_LEARN_FROM = 30_000_000
 class Tokenizer(ABC):
     size: int
     unknown: int | None = None  # the token for what training never saw, which is never generated
+
+    @property
+    def storage_type(self) -> np.dtype[Any]:
+        return np.min_scalar_type(self.size - 1)
 
     @abstractmethod
     def encode(self, texts: Sequence[str], as_documents: bool = False) -> list[Tokens]:
@@ -50,10 +56,8 @@ class Subwords(Tokenizer):
         self.size = self.inner.get_vocab_size()
 
     def encode(self, texts: Sequence[str], as_documents: bool = False) -> list[Tokens]:
-        return [
-            np.array(each.ids, np.int32)
-            for each in self.inner.encode_batch_fast(list(texts), add_special_tokens=as_documents)
-        ]
+        encoded = self.inner.encode_batch_fast(list(texts), add_special_tokens=as_documents)
+        return [np.array(each.ids, np.int32) for each in encoded]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(list(tokens))
@@ -61,6 +65,10 @@ class Subwords(Tokenizer):
 
 def restore(saved: dict[str, Any]) -> Tokenizer:
     return Characters(saved["characters"]) if "characters" in saved else Subwords(saved["subwords"])
+
+
+def digest(saved: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(saved, sort_keys=True).encode()).hexdigest()
 
 
 def fit(kind: str, vocab_size: int, texts: Iterable[str]) -> dict[str, Any]:
@@ -74,11 +82,8 @@ def fit(kind: str, vocab_size: int, texts: Iterable[str]) -> dict[str, Any]:
         return {"subwords": _learn_byte_pairs(vocab_size, texts)}
     if kind in ("character", "characters", "word", "words", "byte"):
         raise Refused(f"data.tokenizer: expected char, bpe or the name of a pretrained tokenizer, got {kind!r}.")
-    return {
-        "subwords": json.loads(
-            (Path(kind) if Path(kind).is_file() else pretrained.file_of(kind, "tokenizer.json")).read_bytes()
-        )
-    }
+    file = Path(kind) if Path(kind).is_file() else pretrained.file_of(kind, "tokenizer.json")
+    return {"subwords": disk.read_json(file)}
 
 
 def _learn_byte_pairs(vocab_size: int, texts: Iterable[str]) -> dict[str, Any]:
@@ -95,12 +100,10 @@ def _learn_byte_pairs(vocab_size: int, texts: Iterable[str]) -> dict[str, Any]:
     learner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     learner.decoder = tokenizers.decoders.ByteLevel()
     every_byte = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    learner.train_from_iterator(
-        lines(),
-        tokenizers.trainers.BpeTrainer(
-            vocab_size=vocab_size, min_frequency=2, initial_alphabet=every_byte, show_progress=False
-        ),
+    merging = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size, min_frequency=2, initial_alphabet=every_byte, show_progress=False
     )
+    learner.train_from_iterator(lines(), merging)
     return json.loads(learner.to_str())
 
 

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.errors import Refused
+from trainer.errors import Refused, require
 from trainer.models.sequence_ends import mean_over_steps
 from trainer.schema import Schema
 
@@ -33,16 +33,13 @@ class _Backbone(nn.Module):
 
     def __init__(self, schema: Schema, name: str) -> None:
         super().__init__()
-        try:
-            import transformers
-        except ImportError:
-            raise Refused("model=huggingface needs transformers. Install it with: pip install transformers") from None
+        require("model=huggingface", transformers="transformers")
+        import transformers
+
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.is_image, self.is_language = (
-            "height" in schema.input.dims,
-            bool(schema.target and schema.target.vocab_size),
-        )
+        self.is_image = "height" in schema.input.dims
+        self.is_language = bool(schema.target and schema.target.vocab_size)
         loader: Any = transformers.AutoModelForCausalLM if self.is_language else transformers.AutoModel
         # Weights as safetensors and no code from the hub, so that a name can run nothing.
         self.model = loader.from_pretrained(name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32)

@@ -41,9 +41,8 @@ class Recurrent(nn.Module):
         states = self.embed(inputs)
         steps = torch.arange(states.shape[1], device=states.device)
         last = steps[-1].expand(states.shape[0], 1) if mask is None else (mask.sum(1, keepdim=True) - 1).clamp(min=0)
-        backwards = torch.where(
-            steps <= last, last - steps, steps
-        )  # each sequence reversed, its padding left behind it
+        # Each sequence reversed, with its padding left behind it.
+        backwards = torch.where(steps <= last, last - steps, steps)
         layer: Any
         for layer in self.layers:
             passes = [direction(_take(states, backwards) if index else states) for index, direction in enumerate(layer)]

@@ -45,6 +45,5 @@ class _Residual(nn.Module):
 def _unit(before: int, after: int, pool: bool = False, stride: int = 1) -> nn.Module:
     kernel = max(3, stride + 1 | 1)
     convolution = nn.Conv2d(before, after, kernel, stride, padding=kernel // 2, bias=False)
-    return nn.Sequential(
-        convolution, nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(), nn.BatchNorm2d(after), nn.ReLU()
-    )
+    pooling = nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity()
+    return nn.Sequential(convolution, pooling, nn.BatchNorm2d(after), nn.ReLU())

@@ -1,5 +1,4 @@
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,15 +6,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import Refused, suggest
+from trainer.models.wrappers import Function, OneInOneOut, Residual, arguments_of
 from trainer.schema import Schema
 
 # Arguments that a layer's input settles, each with the dimension that gives it.
-_SIZES = {
-    **dict.fromkeys(
-        ("in_features", "in1_features", "in2_features", "input_size", "embed_dim", "d_model", "normalized_shape"), -1
-    ),
-    **dict.fromkeys(("in_channels", "num_features", "num_channels"), 1),
-}
+_BY_LAST = "in_features in1_features in2_features input_size embed_dim d_model normalized_shape".split()
+_SIZES = dict.fromkeys(_BY_LAST, -1) | dict.fromkeys(("in_channels", "num_features", "num_channels"), 1)
 _OUTPUTS = ("out_features", "out_channels")
 _SHAPING = ("mean", "sum", "amax", "select", "permute", "transpose", "flatten", "unflatten", "squeeze", "unsqueeze")
 _FUNCTIONS = {
@@ -39,38 +35,6 @@ class Sequential(nn.Sequential):
         sample = torch.zeros(2, *(size or 16 for size in field.shape), dtype=getattr(torch, field.dtype))
         builder = _Builder(field.vocab_size, out_features)
         super().__init__(*builder.build(layers, sample, "model.layers")[0])
-
-
-class Residual(nn.Sequential):
-    def forward(self, inputs: Tensor) -> Tensor:
-        return inputs + super().forward(inputs)
-
-
-class Function(nn.Module):
-    def __init__(self, function: Callable[..., Any], values: list[Any], arguments: dict[str, Any]) -> None:
-        super().__init__()
-        self.function, self.values, self.arguments = function, values, arguments
-        self.takes_mode = "training" in _parameters(function) and "training" not in arguments
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.function(
-            inputs, *self.values, **self.arguments, **({"training": self.training} if self.takes_mode else {})
-        )
-
-    def extra_repr(self) -> str:
-        return self.function.__name__
-
-
-class OneInOneOut(nn.Module):
-    """Gives a layer the same tensor for each of its inputs, as in self-attention, and keeps its first output."""
-
-    def __init__(self, layer: nn.Module, inputs: int) -> None:
-        super().__init__()
-        self.layer, self.inputs = layer, inputs
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        output = self.layer(*[inputs] * self.inputs)
-        return output[0] if isinstance(output, tuple) else output
 
 
 class _Builder:
@@ -130,7 +94,7 @@ class _Builder:
         self, kind: type, values: list[Any], given: dict[str, Any], sample: Tensor, key: str
     ) -> dict[str, Any]:
         """`values` go, in order, to the arguments that the input does not settle."""
-        wanted = _parameters(kind)
+        wanted = arguments_of(kind)
         inferred = {name: sample.shape[axis] for name, axis in _SIZES.items() if name in wanted}
         inferred |= {"batch_first": True} if "batch_first" in wanted else {}
         free = [name for name in wanted if name not in inferred and name != "num_embeddings"]
@@ -150,21 +114,6 @@ def _fitted(layer: nn.Module, sample: Tensor) -> tuple[nn.Module, Tensor]:
     with torch.no_grad():
         output = layer.eval()(*[sample.clone()] * inputs)
     layer.train()
-    return (
-        (layer, output)
-        if inputs == 1 and isinstance(output, Tensor)
-        else (OneInOneOut(layer, inputs), output[0] if isinstance(output, tuple) else output)
-    )
-
-
-def _parameters(kind: Any) -> dict[str, inspect.Parameter]:
-    """Named arguments; for the recurrent layers, those that they hand to their base class. A builtin shows none."""
-    try:
-        found = inspect.signature(nn.RNNBase if kind in (nn.RNN, nn.GRU, nn.LSTM) else kind).parameters
-    except ValueError:
-        return {}
-    named = {name: each for name, each in found.items() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
-    if kind in (nn.RNN, nn.GRU, nn.LSTM):
-        mode = named.pop("mode")
-        named |= {"nonlinearity": mode} if kind is nn.RNN else {}
-    return named
+    if inputs == 1 and isinstance(output, Tensor):
+        return layer, output
+    return OneInOneOut(layer, inputs), output[0] if isinstance(output, tuple) else output

@@ -83,9 +83,8 @@ class _Block(nn.Module):
         if rotation:
             cos, sin = rotation
             queries, keys = (each * cos + each.roll(each.shape[-1] // 2, -1) * sin for each in (queries, keys))
-        allowed = (
-            None if mask is None or self.causal else mask[:, None, None, :]
-        )  # padding comes last, unseen if causal
+        # Padding comes last, so a causal model never sees it.
+        allowed = None if mask is None or self.causal else mask[:, None, None, :]
         if past is not None:
             keys, values = torch.cat([past[0], keys], dim=2), torch.cat([past[1], values], dim=2)
             allowed = states.new_ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril(past.shape[3])

@@ -1,6 +1,5 @@
 """Any optimizer behind one interface. It may have two members, as when Muon is paired with AdamW."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +14,9 @@ from trainer.config.imports import locate
 from trainer.config.settings import OptimConfig
 from trainer.errors import Refused
 from trainer.optim.groups import parameter_groups
+from trainer.optim.lean import DirectAdam, lean
 
+Groups = list[dict[str, Any]]
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
@@ -34,9 +35,10 @@ class Optimizer:
         self.parameters: list[Tensor] = [each for group in self.param_groups for each in group["params"]]
         closure = inspect.signature(self.members[0].step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
+        self._direct: dict[torch.optim.Optimizer, DirectAdam | None] = {}
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> Groups:
         return [group for member in self.members for group in member.param_groups]
 
     def zero_grad(self) -> None:
@@ -47,23 +49,27 @@ class Optimizer:
         for member in self.members:
             if closure:
                 member.step(closure)
-            else:
+            elif not ((direct := self._direct.get(member)) and direct.step()):
                 member.step()
+                if member not in self._direct:
+                    self._direct[member] = DirectAdam.of(member)
 
     def state_dict(self) -> dict[str, Any]:
         return {"members": [member.state_dict() for member in self.members]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._direct.clear()
         for member, saved in zip(self.members, state["members"], strict=True):
             member.load_state_dict(saved)
             # Fused kernels walk memory in order, so state must be laid out as its parameter is, channels-last too.
             for parameter, values in member.state.items():
                 for name, value in values.items():
-                    if isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+                    is_like = isinstance(value, Tensor) and value.shape == parameter.shape
+                    if is_like and value.stride() != parameter.stride():
                         values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _build(component: Component, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def _build(component: Component, groups: Groups) -> torch.optim.Optimizer:
     kind = locate(component)
     tensors = [each for group in groups for each in group["params"]]
     can_fuse = kind in _FUSED and all(each.is_floating_point() for each in tensors)
@@ -71,35 +77,17 @@ def _build(component: Component, groups: list[dict[str, Any]]) -> torch.optim.Op
         component = replace(component, args={**component.args, "fused": True})
     is_stock = isinstance(kind, type) and kind.__module__.startswith("torch.optim")
     only_group = len(groups) == 1 and len(groups[0]) == 1
-    built = build(
-        component, tensors if only_group else groups, instead=_without_compiler_hooks(kind) if is_stock else None
-    )
+    built = build(component, tensors if only_group else groups, instead=lean(kind) if is_stock else None)
     return expect(component, built, torch.optim.Optimizer, "a torch.optim.Optimizer")
 
 
-@functools.cache
-def _without_compiler_hooks(kind: Any) -> type:
-    """torch's optimizer with its own code, but not the decorators that keep `torch.compile` out of it.
-
-    Those import the compiler, which takes over a second, and add a twentieth to a small model's step.
-    """
-    methods = {
-        name: inspect.unwrap(getattr(kind, name)) for name in ("add_param_group", "state_dict", "load_state_dict")
-    }
-    step: Any = torch.no_grad()(inspect.unwrap(kind.step))
-    step.hooked = True  # tells Optimizer.__init__ not to wrap it again
-    return type(kind.__name__, (kind,), {**methods, "step": step})
-
-
-def _muon_with_adamw(
-    model: nn.Module, component: Component, groups: list[dict[str, Any]]
-) -> list[torch.optim.Optimizer]:
+def _muon_with_adamw(model: nn.Module, component: Component, groups: Groups) -> list[torch.optim.Optimizer]:
     """Muon takes the hidden matrices. Embeddings, the output layer and everything that is not 2-d go to AdamW."""
     linear = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     excluded = {*tables, *linear[-1:]}
 
-    def select(for_muon: bool) -> list[dict[str, Any]]:
+    def select(for_muon: bool) -> Groups:
         parts = [[p for p in group["params"] if (p.ndim == 2 and p not in excluded) == for_muon] for group in groups]
         return [{**group, "params": part} for group, part in zip(groups, parts, strict=True) if part]
 

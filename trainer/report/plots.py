@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib
@@ -47,9 +48,8 @@ class Plots:
             for index, (name, points) in enumerate(lines.items()):
                 shown = [*points[: -1 : 1 + len(points) // _MOST_POINTS], points[-1]]
                 style: dict[str, Any] = {} if index < _MOST_NAMED else {"color": "0.85", "zorder": 1}
-                (line,) = axes.plot(
-                    *zip(*shown, strict=True), marker="." if len(shown) < 30 else "", linewidth=1.2, **style
-                )
+                marker = "." if len(shown) < 30 else ""
+                (line,) = axes.plot(*zip(*shown, strict=True), marker=marker, linewidth=1.2, **style)
                 named |= {line: _label(name)} if index < _MOST_NAMED else {}
             axes.set_xlabel("step")
             _log_if_wide(axes, "y", [y for points in lines.values() for _, y in points])
@@ -96,6 +96,14 @@ class Plots:
             axes.scatter(predicted[::stride], (actual - predicted)[::stride], s=6, alpha=0.5, rasterized=True)
             axes.axhline(0, color="black", linewidth=0.8)
             axes.set(xlabel="predicted", ylabel="actual less predicted")
+
+
+@dataclass
+class Section:
+    heading: str
+    text: str = ""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    plots: Plots = field(default_factory=Plots)
 
 
 def thumbnail(image: NDArray[Any]) -> str:

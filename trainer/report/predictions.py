@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from trainer.disk import FORMULA, NUMBER, as_text_cell
+from trainer.report.text import FORMULA, NUMBER, as_text_cell
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")
 
@@ -27,9 +27,8 @@ def write(pieces: Iterable[dict[str, Any]], file: BinaryIO, suffix: str) -> int:
 
     if suffix == ".jsonl":
         for table in tables():
-            file.writelines(
-                json.dumps(row, default=str, ensure_ascii=False).encode() + b"\n" for row in table.to_pylist()
-            )
+            lines = (json.dumps(row, default=str, ensure_ascii=False) + "\n" for row in table.to_pylist())
+            file.write("".join(lines).encode())
         return rows
     first = next(rest := tables())
     if suffix == ".parquet":
@@ -37,9 +36,8 @@ def write(pieces: Iterable[dict[str, Any]], file: BinaryIO, suffix: str) -> int:
 
         writer = ParquetWriter(file, first.schema)
     else:
-        writer = pa.csv.CSVWriter(
-            file, first.schema, write_options=pa.csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
-        )
+        options = pa.csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
+        writer = pa.csv.CSVWriter(file, first.schema, write_options=options)
     with writer:
         for table in chain([first], rest):
             writer.write_table(table.cast(first.schema))

@@ -71,9 +71,8 @@ class Terminal(Observer):
         self.console.print()
         if details:
             # Of a wide table: its first columns, and those that are anything but a plain input.
-            shown = [row for index, row in enumerate(details) if index < _MOST_COLUMNS or row["use"] != "input"][
-                : 2 * _MOST_COLUMNS
-            ]
+            telling = [row for index, row in enumerate(details) if index < _MOST_COLUMNS or row["use"] != "input"]
+            shown = telling[: 2 * _MOST_COLUMNS]
             rest = [f"and {len(details) - len(shown):,} more columns"] * (len(shown) < len(details))
             self.console.print(rows_table(shown), *rest, "", sep="\n")
 
@@ -117,9 +116,8 @@ class Terminal(Observer):
         ending = f"{_ENDINGS[result.status]} at step {result.steps:,} after {duration(result.seconds)}"
         self._print(f"{ending}, {waiting:.0%} of it waiting for data.{best}", "bold")
         folder = short(result.dir)
-        self._print(
-            f"Continue with: {command('resume', folder)}" if result.status == "paused" else f"Saved in {folder}"
-        )
+        paused = result.status == "paused"
+        self._print(f"Continue with: {command('resume', folder)}" if paused else f"Saved in {folder}")
 
     def _display(self, step: int, status: str) -> RenderableType:
         assert self.overview
@@ -129,9 +127,8 @@ class Terminal(Observer):
         return Group(*(plain(line, "cyan") for line in chart), "", bar)
 
     def _print_row(self, cells: list[str], style: str = "") -> None:
-        self._print(
-            "  ".join(cell.rjust(max(len(name), 8)) for name, cell in zip(self.columns, cells, strict=True)), style
-        )
+        widths = (max(len(name), 8) for name in self.columns)
+        self._print("  ".join(map(str.rjust, cells, widths)), style)
 
     def _print(self, text: str, style: str = "") -> None:
         self.console.print(plain(text, style), soft_wrap=True)

@@ -6,10 +6,13 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+FORMULA, NUMBER = r"^(\s*[=+@-]|[\t\r])", r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
 
 
 def console() -> Console:
@@ -23,6 +26,11 @@ def harmless(text: object) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def as_text_cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula, marked as text. Numbers stay as they are."""
+    return f"'{value}" if isinstance(value, str) and re.match(FORMULA, value) and not re.match(NUMBER, value) else value
+
+
 def plain(text: object, style: str = "") -> Text:
     return Text(harmless(text), style)
 
@@ -31,9 +39,8 @@ def table(*headings: str, right: int = 0) -> Table:
     """A table without lines, whose last `right` columns hold numbers."""
     result = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
     for index, heading in enumerate(headings):
-        result.add_column(
-            plain(heading), justify="right" if index >= len(headings) - right else "left", overflow="fold"
-        )
+        side: Any = "right" if index >= len(headings) - right else "left"
+        result.add_column(plain(heading), justify=side, overflow="fold")
     return result
 
 

@@ -49,9 +49,8 @@ def choose(asked: RunnerConfig, earlier: Choices | None = None, launched: tuple[
         can_repeat = earlier and earlier.replicas == replicas and earlier.threads <= max(1, cores() // local)
         free = min(max(1, cores() // local), _MOST_AUTO_THREADS)
         # torch's own count heeds OMP_NUM_THREADS and physical cores, but torchrun sets that variable to one.
-        threads = (
-            earlier.threads if earlier and can_repeat else free if launched else min(free, torch.get_num_threads())
-        )
+        usual = free if launched else min(free, torch.get_num_threads())
+        threads = earlier.threads if earlier and can_repeat else usual
     precision: str = asked.precision
     if precision == "auto":
         precision = earlier.precision if earlier else "fp32" if device != "cuda" else "auto"

@@ -68,9 +68,8 @@ class Group:
         failures = self.exchange(failure)
         for rank, each in enumerate(failures):
             if each:
-                prefix = (
-                    "" if all(failures) or rank == self.leader or isinstance(each, Refused) else f"Replica {rank}: "
-                )
+                is_its_own = not (all(failures) or rank == self.leader or isinstance(each, Refused))
+                prefix = f"Replica {rank}: " if is_its_own else ""
                 each.args, each.told_elsewhere = (prefix + str(each),), not self.is_leader
                 raise each
 

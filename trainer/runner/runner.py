@@ -1,6 +1,7 @@
 """One replica's device and precision, and its place in the group. The loop knows of these only through here."""
 
 import ctypes
+import functools
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 
 from trainer.config.settings import RunnerConfig
 from trainer.data.batch import Batch
@@ -81,6 +83,15 @@ class Runner:
         dtype = _AUTOCAST.get(self.choices.precision)
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
 
+    def backward(self, loss: Tensor, divisor: Tensor | float) -> None:
+        """Add the gradient of `loss / divisor` to the parameters'."""
+        if isinstance(divisor, Tensor) or not loss.is_cpu or self.scaler.is_enabled():
+            self.scaler.scale(loss / divisor).backward()
+            return
+        # Straight to the engine: the division, and the checks in Tensor.backward, are a twentieth of a small step.
+        start = _reciprocal(divisor, loss.dtype)
+        Variable._execution_engine.run_backward((loss,), (start,), False, False, (), True, accumulate_grad=True)
+
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self._copies is None or tensor.is_cuda:
             return tensor.to(self.device)
@@ -90,6 +101,11 @@ class Runner:
         torch.cuda.current_stream().wait_stream(self._copies)
         copy.record_stream(torch.cuda.current_stream())
         return copy
+
+
+@functools.lru_cache(maxsize=64)
+def _reciprocal(number: float, dtype: torch.dtype) -> Tensor:
+    return torch.ones((), dtype=dtype) / number
 
 
 def _keep_freed_memory() -> None:

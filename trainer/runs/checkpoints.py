@@ -4,22 +4,24 @@ import json
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from trainer import disk
-from trainer.errors import Failed, Refused
-from trainer.runs import state
+from trainer.errors import Refused
+from trainer.runs import state, tensor_files
 from trainer.runs.folder import FORMAT, check_format
 
 Parts = dict[str, Any]
 # These parts get a file of their own, keyed as the module's state_dict() is, for other programs to load.
 _WEIGHTS = ("model", "ema")
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
 class Damaged(Refused):
@@ -39,19 +41,21 @@ class Checkpoints:
 
     def save(self, step: int, parts: Parts, best_step: int | None, keep: int) -> None:
         final, partial = self.path(step), self.folder / ".partial"
-        try:
+        with disk.writing(final, "Earlier checkpoints are unharmed."):
             shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            checksums = {name: _write(partial / name, content) for name, content in _serialize(parts)}
-            manifest = {"format": FORMAT, "step": step, "best_step": best_step, "crc32": checksums}
-            _write(partial / "manifest.json", json.dumps(manifest, indent=2).encode())
-            disk.sync(partial)
-            partial.rename(final)
-            disk.sync(self.folder)
-        except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise Failed(f"Cannot save {final}: {error.strerror}. Earlier checkpoints are unharmed.") from None
-        self._prune(keep)
+            try:
+                partial.mkdir(parents=True)
+                checksums = _write_parts(partial, parts)
+                manifest = {"format": FORMAT, "step": step, "best_step": best_step, "crc32": checksums}
+                (partial / "manifest.json").write_text(json.dumps(manifest, indent=2))
+                for path in (*partial.iterdir(), partial):
+                    disk.sync(path)
+                partial.rename(final)
+                disk.sync(self.folder)
+            except OSError:
+                shutil.rmtree(partial, ignore_errors=True)
+                raise
+            self._prune(keep)
 
     def load(self, step: int, weights_only: bool = False) -> Parts:
         path = self.path(step)
@@ -59,18 +63,18 @@ class Checkpoints:
             manifest = self._manifest(step)
             check_format(manifest["format"], path)
 
-            def read(name: str) -> bytes:
-                content = (path / name).read_bytes()
-                if zlib.crc32(content) != manifest["crc32"][name]:
+            def checked(name: str) -> Path:
+                if tensor_files.checksum(path / name) != manifest["crc32"][name]:
                     raise ValueError(f"{name} does not match its checksum")
-                return content
+                return path / name
 
-            parts = json.loads(read("state.json"))
-            weights = {name: safetensors.torch.load(read(f"{name}.safetensors")) for name in _WEIGHTS if name in parts}
+            parts = json.loads(checked("state.json").read_bytes())
+            weights = {name: load_file(checked(f"{name}.safetensors")) for name in _WEIGHTS if name in parts}
             if weights_only and not any(parts[name]["dict"] for name in weights):
                 return weights
-            tensors = safetensors.torch.load(read("state.safetensors"))
-        except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+            # Copied, since these are trained on in place and outlive their file.
+            tensors = {name: each.clone() for name, each in load_file(checked("state.safetensors")).items()}
+        except (*_UNREADABLE, SafetensorError) as error:
             raise Damaged(f"The checkpoint {path} is damaged: {error}.") from None
         parts = {name: state.decode(part, tensors) for name, part in parts.items()}
         return parts | {name: weights[name] | parts[name] for name in weights}
@@ -99,54 +103,36 @@ class Checkpoints:
 
     def best_step(self) -> int:
         """The step that scored best or, with no validation, the last."""
-        for step in reversed(self.steps()):
-            try:
-                return self._manifest(step)["best_step"] or step
-            except (OSError, ValueError, LookupError, TypeError):
-                continue
+        if best := next(self._bests(self.steps()[::-1]), None):
+            return best
         raise Refused(f"{self.folder.parent} has no checkpoint yet.")
 
     def _manifest(self, step: int) -> dict[str, Any]:
         return json.loads((self.path(step) / "manifest.json").read_bytes())
 
+    def _bests(self, steps: list[int]) -> Iterator[int]:
+        """The best step as each of these checkpoints knew it, leaving out those that cannot be read."""
+        for step in steps:
+            with suppress(*_UNREADABLE):
+                yield self._manifest(step)["best_step"] or step
+
     def _prune(self, keep: int) -> None:
-        """Keep the newest, and the best as each of those knew it, since the run may have to go on from any of them."""
+        """Keep the newest, and the best that each of those knew, since the run may have to go on from any of them."""
         steps = self.steps()
-        kept = set(steps[-keep:])
-        for step in steps[-keep:]:
-            try:
-                kept.add(self._manifest(step)["best_step"])
-            except (OSError, ValueError, LookupError, TypeError):
-                continue
+        kept = {*steps[-keep:], *self._bests(steps[-keep:])}
         for step in set(steps) - kept:
             # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
             shutil.rmtree(self.path(step).rename(self.folder / ".partial"))
 
 
-def _serialize(parts: Parts) -> Iterator[tuple[str, bytes]]:
-    """Each file's name and content, one at a time, so that no more than one is in memory."""
+def _write_parts(folder: Path, parts: Parts) -> dict[str, int]:
+    """Returns each file's checksum."""
     rest = dict(parts)
-    for name in _WEIGHTS:
-        if name in parts:
-            yield f"{name}.safetensors", pack({k: v for k, v in parts[name].items() if isinstance(v, Tensor)})
-            rest[name] = {key: value for key, value in parts[name].items() if not isinstance(value, Tensor)}
+    for name in parts.keys() & _WEIGHTS:
+        tensor_files.write(folder / f"{name}.safetensors", parts[name])
+        rest[name] = {key: value for key, value in parts[name].items() if not isinstance(value, Tensor)}
     tensors: dict[str, Tensor] = {}
-    yield "state.json", json.dumps({name: state.encode(part, name, tensors) for name, part in rest.items()}).encode()
-    yield "state.safetensors", pack(tensors)
-
-
-def pack(tensors: dict[str, Tensor]) -> bytes:
-    """safetensors takes dense tensors that share no memory, so tied weights are written once for each name."""
-    seen, dense = set(), {}
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage()
-        dense[name] = tensor.clone() if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes else tensor
-        seen.add(storage.data_ptr())
-    return safetensors.torch.save(dense)
-
-
-def _write(path: Path, content: bytes) -> int:
-    path.write_bytes(content)
-    disk.sync(path)
-    return zlib.crc32(content)
+    encoded = {name: state.encode(part, name, tensors) for name, part in rest.items()}
+    (folder / "state.json").write_text(json.dumps(encoded))
+    tensor_files.write(folder / "state.safetensors", tensors)
+    return {path.name: tensor_files.checksum(path) for path in sorted(folder.iterdir())}

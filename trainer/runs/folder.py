@@ -1,5 +1,6 @@
 """A run's folder: who may write it, and the config and record that define the run."""
 
+import errno
 import itertools
 import os
 import time
@@ -16,7 +17,7 @@ from trainer.config.imports import own_targets
 from trainer.config.overrides import Override
 from trainer.config.saved import read_saved, to_yaml
 from trainer.config.settings import Config
-from trainer.errors import Refused, abridge
+from trainer.errors import Refused, Unwritable, abridge
 from trainer.runs import trust
 
 FORMAT = 1
@@ -64,9 +65,8 @@ class RunFolder:
     def open_config(self, overrides: Sequence[Override] = ()) -> Config:
         """The run's config, if it is safe to build: made by this user, free of foreign code, or expressly trusted."""
         if not self.holds_run():
-            raise Refused(
-                f"{self.path} holds no run: it has no {'run.json' if self.config_file.exists() else 'config.yaml'}."
-            )
+            lacking = "run.json" if self.config_file.exists() else "config.yaml"
+            raise Refused(f"{self.path} holds no run: it has no {lacking}.")
         config = read_saved(self.config_file, overrides)
         config = replace(config, run=replace(config.run, dir=self.path.absolute(), resume=True))
         return vouched(config, self.config_file, self.record().signatures, overrides)
@@ -141,7 +141,8 @@ def locked(path: Path) -> Iterator[None]:
     except Timeout:
         raise Refused(f"{path} is in use by another job.") from None
     except OSError as error:
-        raise Refused(f"run.dir: cannot write to {path}: {error.strerror}.") from None
+        kind = Unwritable if error.errno in (errno.ENOSPC, errno.EDQUOT) else Refused
+        raise kind(f"run.dir: cannot write to {path}: {error.strerror}.") from None
     try:
         yield
     finally:

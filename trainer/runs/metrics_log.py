@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from trainer import disk
-from trainer.errors import Failed
 from trainer.runs.result import finite_or_null
 
 Row = dict[str, float]
@@ -15,20 +14,18 @@ class MetricsLog:
         self.path = run / "metrics.jsonl"
 
     def append(self, row: Row) -> None:
-        try:
-            with self.path.open("a") as file:
-                file.write(json.dumps(finite_or_null(row)) + "\n")
-        except OSError as error:
-            raise Failed(f"Cannot write {self.path}: {error.strerror}.") from None
+        with disk.writing(self.path), self.path.open("a") as file:
+            file.write(json.dumps(finite_or_null(row)) + "\n")
 
     def sync(self) -> int:
         """Put the log on disk and return its length, for a checkpoint to remember."""
-        disk.sync(self.path)
+        with disk.writing(self.path):
+            disk.sync(self.path)
         return self.path.stat().st_size
 
     def rewind(self, length: int) -> None:
         """Drop what was logged after a checkpoint, since those steps are about to be taken again."""
-        with self.path.open("a") as file:
+        with disk.writing(self.path), self.path.open("a") as file:
             file.truncate(min(length, file.tell()))
 
     def rows(self) -> list[Row]:

@@ -27,9 +27,8 @@ class Display(Terminal):
 
     def begin(self, folder: Path, higher_is_better: bool, seats: int) -> None:
         plan, self.higher_is_better = self.plan, higher_is_better
-        size = (
-            f"for {duration(plan.options.time_limit or 0)}" if plan.is_open_ended else f"of {plan.settings:,} settings"
-        )
+        limit = duration(plan.options.time_limit or 0)
+        size = f"for {limit}" if plan.is_open_ended else f"of {plan.settings:,} settings"
         repeats = f", each {len(plan.repeats)} times" if len(plan.repeats) > 1 else ""
         how = {"grid": "a grid", "tpe": "a TPE search", "random": "a random search"}[plan.sampler]
         self.show_facts(
@@ -53,10 +52,8 @@ class Display(Terminal):
             settings = [value(each) for each in trial.entry.setting.values()]
             rows.add_row(*map(plain, ("", trial.folder.name, status, *settings, number(trial.latest))), style="cyan")
         total = "" if self.plan.is_open_ended else f" of {self.plan.settings:,}"
-        self.live.update(
-            Group("", rows, "", f"{len(ended):,}{total} done after {duration(time.monotonic() - self.began)}"),
-            refresh=True,
-        )
+        status = f"{len(ended):,}{total} done after {duration(time.monotonic() - self.began)}"
+        self.live.update(Group("", rows, "", status), refresh=True)
         self.printed_at = time.monotonic()
 
     def trial_ended(self, trial: Trial, outcome: dict[str, Any]) -> None:

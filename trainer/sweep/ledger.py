@@ -61,9 +61,7 @@ class Ledger:
         self.worker = uuid.uuid4().hex[:12]
         self.held: dict[int, optuna.Trial] = {}
         self.beat_at = -math.inf
-        self.heard: dict[
-            str | None, tuple[Any, float]
-        ] = {}  # each other worker's last beat, and when it was first seen
+        self.heard: dict[str | None, tuple[Any, float]] = {}  # each worker's last beat, and when that was first seen
         self.beat()
 
     def claim(self) -> Entry | None:
@@ -118,11 +116,8 @@ class Ledger:
 
     def _unfinished_elsewhere(self) -> list[FrozenTrial]:
         running = self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
-        return [
-            each
-            for each in running
-            if each.number < self.plan.settings and each.user_attrs.get("worker") != self.worker
-        ]
+        wanted = [each for each in running if each.number < self.plan.settings]
+        return [each for each in wanted if each.user_attrs.get("worker") != self.worker]
 
     def _is_dead(self, worker: str | None) -> bool:
         """Judged by this machine's own clock, from how long the worker's beat has stood still."""
@@ -131,9 +126,8 @@ class Ledger:
             return True
         if worker not in self.heard or self.heard[worker][0] != beat:
             self.heard[worker] = beat, time.monotonic()
-        return time.monotonic() - self.heard[worker][1] > _MISSED_BEATS * (
-            beat[1] if beat else self.plan.options.heartbeat
-        )
+        interval = beat[1] if beat else self.plan.options.heartbeat
+        return time.monotonic() - self.heard[worker][1] > _MISSED_BEATS * interval
 
     def _take(self, number: int, contested: bool) -> Entry | None:
         self.study.sampler = self._sampler(number)

@@ -23,16 +23,8 @@ from trainer.sweep.space import Dimension, Setting, dimensions, grid_size
 from trainer.sweep.storage import without_password
 
 _SEARCH_TRIALS = 20
-_CHANGEABLE = (
-    "sweep.trials",
-    "sweep.time_limit",
-    "sweep.parallel",
-    "sweep.per_gpu",
-    "sweep.storage",
-    "sweep.heartbeat",
-    "run.code",
-    "trust",
-)
+_CHANGEABLE = "sweep.trials sweep.time_limit sweep.parallel sweep.per_gpu sweep.storage sweep.heartbeat".split()
+_CHANGEABLE += ["run.code", "trust"]
 
 
 @dataclass
@@ -60,9 +52,8 @@ class Plan:
         if self.sampler == "grid" and size:
             self.settings = min(size, self.options.trials or size)
         else:
-            self.settings = self.options.trials or (
-                MAX_TRIALS // len(self.repeats) if self.is_open_ended else _SEARCH_TRIALS
-            )
+            usual = MAX_TRIALS // len(self.repeats) if self.is_open_ended else _SEARCH_TRIALS
+            self.settings = self.options.trials or usual
         if self.settings * len(self.repeats) > MAX_TRIALS:
             raise Refused(f"This sweep has {self.settings * len(self.repeats):,} trials; the limit is {MAX_TRIALS:,}.")
 
@@ -70,21 +61,15 @@ class Plan:
     def of(cls, overrides: Sequence[Override]) -> "Plan":
         start = compose([each for each in overrides if each.key == "config" and not isinstance(each.value, Swept)])
         fixed = [each for each in overrides if each.key != "config" and not isinstance(each.value, Swept)]
-        space = dimensions(
-            overrides, compose([each for each in fixed if "." not in each.key or each.key.startswith("sweep.")], start)
-        )
+        choices = [each for each in fixed if "." not in each.key or each.key.startswith("sweep.")]
+        space = dimensions(overrides, compose(choices, start))
         seeds = next((each for each in space if each.key == "seed"), None)
         if seeds and seeds.choices is None:
             raise Refused("seed takes a list, such as 0,1,2, over which each setting is repeated.")
         swept = {each.key for each in space}
         fixed = [each for each in fixed if each.key not in swept]
-        plan = cls(
-            start,
-            fixed,
-            [each for each in space if each is not seeds],
-            seeds.choices or [] if seeds else [],
-            os.getcwd(),
-        )
+        varied = [each for each in space if each is not seeds]
+        plan = cls(start, fixed, varied, (seeds and seeds.choices) or [], os.getcwd())
         if not space and not plan.options.folds:
             raise Refused("There is nothing to sweep. Give a key several values, as in optim.lr=1e-3,1e-2.")
         for each in space:
@@ -154,22 +139,21 @@ class Plan:
         if refused := [each for each in overrides if each.key not in _CHANGEABLE]:
             raise Refused(f"{refused[0].key} cannot change when a sweep resumes. These can: {', '.join(_CHANGEABLE)}.")
         here = [Override("run.dir", str(folder.absolute())), Override("run.resume", True)]
-        moved = [
-            replace(each, value=os.path.abspath(each.value))
-            if each.key == "run.code" and isinstance(each.value, str)
-            else each
-            for each in overrides
-        ]
-        fixed = [*(Override(**each) for each in saved["fixed"]), *moved, *here]
-        return cls(
-            Draft(**saved["start"]), fixed, [Dimension(**each) for each in saved["space"]], saved["seeds"], saved["cwd"]
-        )
+        fixed = [*(Override(**each) for each in saved["fixed"]), *map(_from_here, overrides), *here]
+        space = [Dimension(**each) for each in saved["space"]]
+        return cls(Draft(**saved["start"]), fixed, space, saved["seeds"], saved["cwd"])
 
 
 def read_sweep(folder: Path) -> dict[str, Any]:
     saved: dict[str, Any] = disk.read_json(folder / SWEEP_FILE)
     check_format(saved.get("format", FORMAT), folder)
     return saved
+
+
+def _from_here(override: Override) -> Override:
+    """A path given on resume starts at this working directory, and not at the one where the sweep began."""
+    is_path = override.key == "run.code" and isinstance(override.value, str)
+    return replace(override, value=os.path.abspath(override.value)) if is_path else override
 
 
 def _saved_options(options: SweepConfig) -> dict[str, Any]:

@@ -14,10 +14,11 @@ import psutil
 import torch
 
 from trainer.config.saved import with_values
-from trainer.errors import Refused
+from trainer.errors import Refused, Unwritable
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
+from trainer.signals import Interrupted
 from trainer.sweep.plan import Plan
 from trainer.sweep.space import Setting
 from trainer.training.assembly import assemble, wants_range_test, with_every_default
@@ -52,7 +53,7 @@ def rehearse(plan: Plan, observer: Observer) -> Findings:
                 with suppress(Exception):
                     importlib.import_module(name)
             return child.outcome
-        if not isinstance(child.outcome, Exception):
+        if isinstance(child.outcome, Interrupted | Unwritable):
             raise child.outcome
         failures.append(child.outcome)
     raise Refused(str(failures[0]))

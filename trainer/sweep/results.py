@@ -10,6 +10,7 @@ from typing import Any
 from trainer import disk
 from trainer.config.saved import read_saved, to_yaml
 from trainer.config.settings import RunnerConfig
+from trainer.report.text import as_text_cell
 from trainer.runs.folder import RunFolder
 from trainer.sweep.ledger import Entry
 from trainer.sweep.plan import Plan
@@ -38,21 +39,19 @@ def write_table(folder: Path, plan: Plan, ranking: list[Entry]) -> None:
         mean, spread = entry.score(plan.metric)
         for repeat, keys in enumerate(plan.repeats):
             outcome = entry.outcomes.get(str(repeat), {"status": "paused", "metrics": {}})
-            row = {"trial": entry.number * len(plan.repeats) + repeat, "status": outcome["status"]}
-            row |= {
-                key: json.dumps(value) if isinstance(value, list | dict | bool) else value
-                for key, value in (entry.setting | keys).items()
-            }
+            row: dict[str, Any] = {"trial": entry.number * len(plan.repeats) + repeat, "status": outcome["status"]}
+            for key, value in (entry.setting | keys).items():
+                row[key] = json.dumps(value) if isinstance(value, list | dict | bool) else value
             row |= outcome["metrics"] | {"rank": rank, "error": outcome.get("error", "").partition("\n")[0]}
-            rows.append(
-                row | ({"mean": mean if math.isfinite(mean) else None, "std": spread} if len(plan.repeats) > 1 else {})
-            )
+            if len(plan.repeats) > 1:
+                row |= {"mean": mean if math.isfinite(mean) else None, "std": spread}
+            rows.append(row)
     columns = list(dict.fromkeys(name for row in rows for name in row)) or ["trial", "status"]
     with disk.replacing(folder / "results.csv") as path, path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(map(disk.as_text_cell, columns))
+        writer.writerow(map(as_text_cell, columns))
         for row in sorted(rows, key=lambda row: row["trial"]):
-            writer.writerow(disk.as_text_cell(row.get(name)) for name in columns)
+            writer.writerow(as_text_cell(row.get(name)) for name in columns)
 
 
 def write_best(folder: Path, plan: Plan, best: Entry) -> None:

@@ -1,9 +1,10 @@
 """A sweep from start to finish. This process only imports and forks: were it to compute, its children could hang."""
 
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
+from trainer import disk
 from trainer.errors import Failed, Refused, TrainerError, explain
 from trainer.runner.distributed import under_torchrun
 from trainer.runs.folder import is_sweep, locked, new_folder, refuse_if_taken
@@ -31,26 +32,15 @@ def run(plan: Plan) -> Result:
         shared = open_database(plan.options.storage) if plan.options.storage else None
         folder = _claim_folder(plan, identity, held)
         try:
-            name = f"{plan.options.name or plan.first.run.name}-{identity}"
-            ledger = Ledger(plan, shared or open_journal(folder), name, findings.higher_is_better)
-            if (tried := len(ledger.entries())) > plan.settings and not ledger.is_shared:
-                raise Refused(f"sweep.trials cannot become {plan.settings}: this sweep has begun {tried} already.")
-            plan.save(folder, identity)
-            Result(folder).write()
-            display.begin(folder, findings.higher_is_better, len(places))
-            with stop_requests() as stop:
-                try:
+            with disk.writing(folder):
+                name = f"{plan.options.name or plan.first.run.name}-{identity}"
+                ledger = Ledger(plan, shared or open_journal(folder), name, findings.higher_is_better)
+                _begin(plan, folder, identity, ledger)
+                display.begin(folder, findings.higher_is_better, len(places))
+                with stop_requests() as stop:
                     Scheduler(plan, folder, ledger, places, display).run(stop)
-                finally:
-                    with suppress(Exception):
-                        ledger.leave()
-                return _conclude(
-                    plan,
-                    Result(folder, seconds=time.monotonic() - began, signal=stop.signal),
-                    ledger,
-                    findings,
-                    display,
-                )
+                    result = Result(folder, seconds=time.monotonic() - began, signal=stop.signal)
+                    return _conclude(plan, result, ledger, findings, display)
         except TrainerError:
             raise
         except Exception as error:  # from the database, most likely
@@ -66,6 +56,13 @@ def _claim_folder(plan: Plan, identity: str, held: ExitStack) -> Path:
     elif read_sweep(folder)["identity"] != identity:
         raise Refused(f"The sweep in {folder} began with another config or other data, so it cannot go on with this.")
     return folder
+
+
+def _begin(plan: Plan, folder: Path, identity: str, ledger: Ledger) -> None:
+    if (tried := len(ledger.entries())) > plan.settings and not ledger.is_shared:
+        raise Refused(f"sweep.trials cannot become {plan.settings}: this sweep has begun {tried} already.")
+    plan.save(folder, identity)
+    Result(folder).write()
 
 
 def _conclude(plan: Plan, result: Result, ledger: Ledger, findings: Findings, display: Display) -> Result:

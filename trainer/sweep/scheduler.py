@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -46,6 +47,8 @@ class Scheduler:
         finally:
             for trial in self.running:
                 trial.child.close()
+            with suppress(Exception):  # the database may be the very cause
+                self.ledger.leave()
 
     def _fill_seats(self) -> None:
         while self.free:

@@ -20,9 +20,8 @@ def seats(plan: Plan, findings: Findings) -> list[RunnerConfig]:
     replicas = 1 if asked.replicas == "auto" else asked.replicas
     machine = choose(replace(asked, replicas="auto"))
     choose(replace(asked, replicas=replicas))  # refuses more replicas than there are devices
-    teams = [
-        machine.indices[start : start + replicas] for start in range(0, len(machine.indices) - replicas + 1, replicas)
-    ]
+    starts = range(0, len(machine.indices) - replicas + 1, replicas)
+    teams = [machine.indices[start : start + replicas] for start in starts]
     threads = 1 if asked.threads == "auto" else asked.threads
     if options.parallel != "auto":
         count = options.parallel
@@ -37,6 +36,5 @@ def seats(plan: Plan, findings: Findings) -> list[RunnerConfig]:
 
 def seated(asked: RunnerConfig, seat: RunnerConfig) -> RunnerConfig:
     replicas = seat.replicas if asked.replicas == "auto" else asked.replicas
-    return replace(
-        asked, device=seat.device, replicas=replicas, threads=seat.threads if asked.threads == "auto" else asked.threads
-    )
+    threads = seat.threads if asked.threads == "auto" else asked.threads
+    return replace(asked, device=seat.device, replicas=replicas, threads=threads)

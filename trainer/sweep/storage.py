@@ -33,9 +33,12 @@ def scrubbed(text: str, url: str | None) -> str:
 def open_journal(folder: Path) -> "BaseStorage":
     from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 
-    # The caller holds the folder, so a lock file here was left by a sweep that was killed.
+    # The caller holds the folder, so a lock file or half a line was left by a kill or a full disk.
     journal = str(folder / "study.log")
     Path(f"{journal}.lock").unlink(missing_ok=True)
+    with open(journal, "a+b") as file:
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
     return JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal)))
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.overrides import Override
-from trainer.config.saved import read_saved
-from trainer.config.settings import Config, RunnerConfig
+from trainer.config.saved import read_saved, with_values
+from trainer.config.settings import PATH_KEYS, Config, RunnerConfig
+from trainer.errors import Unwritable
 from trainer.report.loggers import WithLoggers
 from trainer.runs.folder import RunFolder
 from trainer.runs.metrics_log import Row
@@ -58,6 +59,8 @@ class Trial(Observer):
     def outcome(self) -> dict[str, Any] | None:
         """What the ledger keeps of a trial that has ended; None for one that paused."""
         ended = self.child.outcome
+        if isinstance(ended, Unwritable):  # no verdict on the setting, and the next trial would fare no better
+            raise ended
         if isinstance(ended, Exception):
             if self.overview:
                 mark_failed(self.folder, ended)
@@ -76,7 +79,8 @@ class Trial(Observer):
         config, folder = plan.config(self.setting), RunFolder(self.folder)
         if folder.holds_run():  # its own config, whatever has become of the files that it was composed from
             limits = [Override(f"train.{name}", getattr(config.train, name)) for name in ("stop_at", "time_limit")]
-            config = replace(read_saved(folder.config_file, limits), run=config.run)
-        return replace(
-            config, runner=seated(config.runner, self.seat), run=replace(config.run, dir=self.folder, resume=True)
-        )
+            saved = replace(read_saved(folder.config_file, limits), run=config.run)
+            # The data may have moved along with the sweep. Its content is checked.
+            config = with_values(saved, {f"data.{key}": getattr(config.data, key) for key in PATH_KEYS.values()})
+        run = replace(config.run, dir=self.folder, resume=True)
+        return replace(config, runner=seated(config.runner, self.seat), run=run)

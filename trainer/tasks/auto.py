@@ -9,10 +9,11 @@ from trainer.config.settings import TaskConfig
 from trainer.data.source import TargetKind
 from trainer.errors import Refused
 from trainer.schema import Schema
-from trainer.tasks.classification import Classification, MultiLabel
+from trainer.tasks.classification import Classification
 from trainer.tasks.forecasting import Forecasting
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.losses import Loss
+from trainer.tasks.multi_label import MultiLabel
 from trainer.tasks.regression import DISTANCES, Regression
 from trainer.tasks.task import Task
 

@@ -1,6 +1,5 @@
-"""One class for each sample, token or pixel; or several labels for each sample."""
+"""One class for each sample, token or pixel."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -10,9 +9,10 @@ from trainer.data.batch import Batch, Padded
 from trainer.data.source import TargetKind
 from trainer.data.targets import IGNORED
 from trainer.errors import Refused
+from trainer.schema import Schema
 from trainer.tasks import metrics
 from trainer.tasks.losses import Count
-from trainer.tasks.task import Task, describe_value, final_activation, wide
+from trainer.tasks.task import Task, describe_value, wide
 
 
 class Classification(Task):
@@ -39,12 +39,9 @@ class Classification(Task):
         assert self.criterion
         scores, labels = self._flattened(wide(output), batch)
         if not self.criterion.is_torch:
-            plain = not isinstance(batch.target, Padded)
-            return (
-                self.criterion(wide(output), batch.target, batch.size)
-                if plain
-                else self.criterion(scores, labels, len(labels))
-            )
+            if isinstance(batch.target, Padded):
+                return self.criterion(scores, labels, len(labels))
+            return self.criterion(wide(output), batch.target, batch.size)
         if self.criterion.is_a(nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
             return self.criterion(self._as_logits(scores), labels, batch.size)
         if labels.is_floating_point():
@@ -59,7 +56,8 @@ class Classification(Task):
         assert self.criterion
         scores, labels = self._flattened(wide(output), batch)
         counted = labels != getattr(self.criterion.function, "ignore_index", IGNORED)
-        return self._as_logits(scores)[counted], labels[counted]
+        scores = self._as_logits(scores)
+        return (scores, labels) if labels.is_cpu and counted.all() else (scores[counted], labels[counted])
 
     def predict(self, output: Any) -> dict[str, Any]:
         scores = self._classes_last(wide(output))
@@ -69,17 +67,20 @@ class Classification(Task):
         def named(index: Any) -> Any:
             return list(map(named, index)) if isinstance(index, list) else names[index]
 
-        return {"prediction": named(probabilities.argmax(-1).tolist()), "probabilities": probabilities}
+        best = probabilities.argmax(-1)
+        labels = [names[index] for index in best.tolist()] if best.ndim == 1 else named(best.tolist())
+        return {"prediction": labels, "probabilities": probabilities}
 
     def logits(self, output: Any, batch: Batch) -> Tensor:
         return self._as_logits(self._flattened(wide(output), batch)[0])
 
     def output_meaning(self) -> dict[str, Any]:
         """A single score is the logit of the second class, and takes a sigmoid."""
-        return {"activation": _activation(self, "softmax")}
+        return {"activation": None if self.loss_is(nn.BCELoss) else "softmax"}
 
     def trivial_output(self, batch: Batch) -> Tensor:
-        return _shares(self, batch, Tensor.log)
+        shares = training_shares(self.schema, batch)
+        return shares if self.loss_is(nn.BCELoss) else shares.log()
 
     def check(self, output: Any, batch: Batch) -> None:
         assert self.criterion and self.schema.target
@@ -88,8 +89,8 @@ class Classification(Task):
         unseen_may_exist = width > classes and not self.schema.target.classes_complete
         if width != classes and (width, classes) != (1, 2) and not unseen_may_exist:
             raise self._misfit(output, batch)
-        refuse_double_activation(self, output)
-        refuse_raw_scores(self, scores)
+        self.criterion.check_activation(output)
+        self.criterion.check_log_probabilities(scores)
 
     def _flattened(self, output: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Scores [N, classes] and labels [N], with one row for each sample, token or pixel."""
@@ -113,7 +114,7 @@ class Classification(Task):
         return output.movedim(1, -1) if (dims > 1 and (second or not last)) or (second and not last) else output
 
     def _as_logits(self, scores: Tensor) -> Tensor:
-        if self.criterion and self.criterion.is_a(nn.BCELoss):
+        if self.loss_is(nn.BCELoss):
             scores = scores.logit(eps=1e-7)
         return nn.functional.pad(scores, (1, 0)) if scores.shape[-1] == 1 and len(self.classes) == 2 else scores
 
@@ -125,79 +126,7 @@ class Classification(Task):
         )
 
 
-class MultiLabel(Task):
-    """The model gives one logit for each label, and any number of the labels may hold."""
-
-    target_kind = "classes"
-    default_loss = "BCEWithLogitsLoss"
-    known_metrics = metrics.FOR_LABELS
-    trivial_name = "the commoner answer"
-
-    def describe(self) -> str:
-        return "multi-label classification"
-
-    def default_metrics(self) -> tuple[str, ...]:
-        return ("accuracy", "f1", "auroc")
-
-    def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
-        assert self.criterion
-        if not self.criterion.is_a(nn.MultiLabelMarginLoss):
-            return super().loss(wide(output), batch)
-        holds, places = batch.target.sort(dim=1, descending=True, stable=True)  # it takes the labels' indices, then -1
-        return self.criterion(wide(output), places.masked_fill(holds == 0, -1), batch.size)
-
-    def output_meaning(self) -> dict[str, Any]:
-        return {"activation": _activation(self, "sigmoid")}
-
-    def trivial_output(self, batch: Batch) -> Tensor:
-        return _shares(self, batch, Tensor.logit)
-
-    def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self._as_logits(output), batch.target
-
-    def predict(self, output: Any) -> dict[str, Any]:
-        assert self.schema.target and self.schema.target.classes
-        labels, logits = self.schema.target.classes, self._as_logits(output)
-        chosen = [[label for label, holds in zip(labels, row, strict=True) if holds] for row in (logits > 0).tolist()]
-        return {"prediction": chosen, "probabilities": torch.sigmoid(logits)}
-
-    def check(self, output: Any, batch: Batch) -> None:
-        if wide(output).shape != batch.target.shape:
-            found, wanted = describe_value(output), describe_value(batch.target)
-            raise Refused(f"The model's output is {found}, but the target is {wanted}, and each label takes a logit.")
-        refuse_double_activation(self, output)
-
-    def _as_logits(self, output: Any) -> Tensor:
-        return wide(output).logit(eps=1e-7) if self.criterion and self.criterion.is_a(nn.BCELoss) else wide(output)
-
-
-def _activation(task: Task, usual: str) -> str | None:
-    """A model trained with BCELoss gives probabilities already."""
-    return None if task.criterion and task.criterion.is_a(nn.BCELoss) else usual
-
-
-def _shares(task: Task, batch: Batch, as_score: Callable[[Tensor], Tensor]) -> Tensor:
+def training_shares(schema: Schema, batch: Batch) -> Tensor:
     """How common each class or label is in training, for every sample."""
-    assert task.schema.target
-    shares = torch.tensor(task.schema.target.mean, device=batch.target.device).clamp(1e-6, 1 - 1e-6)
-    return (as_score(shares) if _activation(task, "any") else shares).expand(batch.size, -1)
-
-
-def refuse_double_activation(task: Task, output: Tensor) -> None:
-    assert task.criterion
-    activation = final_activation(output)
-    if activation and task.criterion.is_a(nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss):
-        raise Refused(
-            f"The model ends in a {activation}, and {task.criterion.name} would apply one again. "
-            f"Remove the {activation}, so that the model returns raw scores."
-        )
-    if task.criterion.is_a(nn.BCELoss) and not activation and not bool(((output >= 0) & (output <= 1)).all()):
-        raise Refused("task.loss: BCELoss takes probabilities, but the model gives raw scores. Use BCEWithLogitsLoss.")
-
-
-def refuse_raw_scores(task: Task, scores: Tensor) -> None:
-    assert task.criterion
-    if task.criterion.is_a(nn.NLLLoss, nn.KLDivLoss) and not bool((scores.logsumexp(-1).abs() < 0.05).all()):
-        raise Refused(
-            f"task.loss: {task.criterion.name} takes log-probabilities, but the model does not end in a log-softmax."
-        )
+    assert schema.target
+    return torch.tensor(schema.target.mean, device=batch.target.device).clamp(1e-6, 1 - 1e-6).expand(batch.size, -1)

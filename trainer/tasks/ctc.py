@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from trainer.data.batch import Batch, Padded, leaves
 from trainer.errors import Refused
-from trainer.tasks.losses import Count
+from trainer.tasks.losses import Count, final_activation
 from trainer.tasks.metrics import Metric
-from trainer.tasks.task import Task, describe_value, final_activation, wide
+from trainer.tasks.task import Task, describe_value, wide
 
 
 def edit_distance(first: Sequence[int], second: Sequence[int]) -> int:
@@ -47,15 +47,13 @@ class Ctc(Task):
         labels, lengths = self._labels(batch)
         log_probabilities = wide(output).log_softmax(2).transpose(0, 1)
         zero_infinity = getattr(self.criterion.function, "zero_infinity", False)
-        losses = nn.functional.ctc_loss(
-            log_probabilities, labels, self._steps(output, batch), lengths, 0, "none", zero_infinity
-        )
+        steps = self._steps(output, batch)
+        losses = nn.functional.ctc_loss(log_probabilities, labels, steps, lengths, 0, "none", zero_infinity)
         return (losses / lengths.clamp(min=1)).sum(), batch.size
 
     def compared(self, output: Any, batch: Batch) -> tuple[Any, Any]:
-        decoded = [
-            _collapse(path[:steps]) for path, steps in zip(output.argmax(2), self._steps(output, batch), strict=True)
-        ]
+        paths = zip(output.argmax(2), self._steps(output, batch), strict=True)
+        decoded = [_collapse(path[:steps]) for path, steps in paths]
         return decoded, [row[:length].tolist() for row, length in zip(*self._labels(batch), strict=True)]
 
     def predict(self, output: Any) -> dict[str, Any]:

@@ -29,6 +29,5 @@ class Forecasting(Regression):
         past, future = self.schema.input, self.schema.target
         if not (future and future.columns and self._is_scaled):
             return None
-        return batch.input[:, -1:, [past.columns.index(name) for name in future.columns]].expand(
-            -1, future.shape[0], -1
-        )
+        columns = [past.columns.index(name) for name in future.columns]
+        return batch.input[:, -1:, columns].expand(-1, future.shape[0], -1)

@@ -46,11 +46,9 @@ class LanguageModel(Classification):
                 scores[never] = -torch.inf
             if top_k:
                 scores[scores < scores.topk(min(top_k, len(scores))).values[-1]] = -torch.inf
-            token = int(
-                torch.multinomial((scores / temperature).softmax(0), 1, generator=generator)
-                if temperature
-                else scores.argmax()
-            )
+            if temperature:
+                scores = ((scores - scores.max()).double() / temperature).softmax(0).float()
+            token = int(torch.multinomial(scores, 1, generator=generator) if temperature else scores.argmax())
             yield token
             window, seen = [*window, token], len(window) * caches
             if len(window) > context:  # a cache cannot slide, so it is filled anew, and with room to spare

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,14 +16,11 @@ Count = int | float | Tensor
 
 _ALIASES = {"mae": "L1Loss", "kl": "KLDivLoss"}
 _TORCH_LOSSES = [name for name in dir(nn) if name.endswith("Loss")]
+_RESHAPES = tuple("View UnsafeView Squeeze Unsqueeze Permute Transpose Clone ToCopy Select Slice".split())
+TRIPLETS = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
 _OTHER_TASKS: dict[str, tuple[type, ...]] = {
     "ctc": (nn.CTCLoss,),
-    "similarity": (
-        nn.CosineEmbeddingLoss,
-        nn.MarginRankingLoss,
-        nn.TripletMarginLoss,
-        nn.TripletMarginWithDistanceLoss,
-    ),
+    "similarity": (nn.CosineEmbeddingLoss, nn.MarginRankingLoss, *TRIPLETS),
 }
 _TARGET_RULES: list[tuple[tuple[type, ...], str, Callable[[Tensor], Tensor]]] = [
     ((nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss), "from 0 to 1", lambda t: (t >= 0) & (t <= 1)),
@@ -62,15 +60,30 @@ class Loss:
         for task, kinds in _OTHER_TASKS.items():
             if self.is_a(*kinds):
                 raise Refused(f"task.loss: {self.name} goes with task={task}.")
-        if isinstance(target, Tensor) and target.is_floating_point():  # class labels are converted to suit the loss
+        # Class labels are converted to suit the loss, and logarithms may be anything.
+        if (
+            isinstance(target, Tensor)
+            and target.is_floating_point()
+            and not getattr(self.function, "log_target", False)
+        ):
             for kinds, wanted, holds in _TARGET_RULES:
-                if (
-                    self.is_a(*kinds)
-                    and not getattr(self.function, "log_target", False)
-                    and not bool(holds(target).all())
-                ):
+                if self.is_a(*kinds) and not bool(holds(target).all()):
                     found = f"{target.min():.4g} to {target.max():.4g}"
                     raise Refused(f"task.loss: {self.name} takes targets {wanted}, but these go from {found}.")
+
+    def check_activation(self, output: Tensor) -> None:
+        activation = final_activation(output)
+        if activation and self.is_a(nn.CrossEntropyLoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss):
+            raise Refused(
+                f"The model ends in a {activation}, and {self.name} would apply one again. "
+                f"Remove the {activation}, so that the model returns raw scores."
+            )
+        if self.is_a(nn.BCELoss) and not activation and not bool(((output >= 0) & (output <= 1)).all()):
+            raise Refused("task.loss: BCELoss takes probabilities, not raw scores. Use BCEWithLogitsLoss.")
+
+    def check_log_probabilities(self, scores: Tensor) -> None:
+        if self.is_a(nn.NLLLoss, nn.KLDivLoss) and not bool((scores.logsumexp(-1).abs() < 0.05).all()):
+            raise Refused(f"task.loss: {self.name} takes log-probabilities, but the model has no final log-softmax.")
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         if isinstance(self.function, nn.Module):
@@ -91,10 +104,20 @@ class Loss:
         if isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):
             if target.is_floating_point():
                 return target.numel() // target.shape[1]
+            if function.weight is None and target.is_cpu:  # NumPy, at this size, takes a fifth of the time
+                return int(np.count_nonzero(target.numpy() != function.ignore_index))
             counted = target != function.ignore_index
             return counted.sum() if function.weight is None else (function.weight[target * counted] * counted).sum()
         by_sample = nn.MultiMarginLoss | nn.MultiLabelMarginLoss | nn.MultiLabelSoftMarginLoss | nn.KLDivLoss
         return len(output) if isinstance(function, by_sample) else target.numel()
+
+
+def final_activation(output: Tensor) -> str | None:
+    """`softmax` or `sigmoid`, if that is the last thing the model computes."""
+    node: Any = output.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    return next((name for name in ("softmax", "sigmoid") if node and node.name().lower().startswith(name)), None)
 
 
 def _as_torch_class(chosen: Component) -> Component:

@@ -11,7 +11,6 @@ from trainer.data.batch import Batch
 from trainer.errors import Refused
 from trainer.schema import Schema
 from trainer.tasks import metrics
-from trainer.tasks.classification import refuse_double_activation
 from trainer.tasks.losses import Count
 from trainer.tasks.task import Task, describe_value, wide
 
@@ -52,22 +51,17 @@ class Reconstruction(Task):
         return {"prediction": torch.sigmoid(rebuilt) if self.output_meaning()["activation"] else rebuilt}
 
     def output_meaning(self) -> dict[str, Any]:
-        return {"activation": "sigmoid" if self.criterion and self.criterion.is_a(nn.BCEWithLogitsLoss) else None}
+        return {"activation": "sigmoid" if self.loss_is(nn.BCEWithLogitsLoss) else None}
 
     def check(self, output: Any, batch: Batch) -> None:
         assert self.criterion
         is_one_tensor = isinstance(batch.input, Tensor) and batch.input.is_floating_point()
-        if (
-            not is_one_tensor
-            or (isinstance(output, tuple) and len(output) != 3)
-            or self._rebuilt(output).numel() != batch.input.numel()
-        ):
-            raise Refused(
-                f"The model returns {describe_value(output)}, but it is to give back its input, "
-                f"{describe_value(batch.input)}."
-            )
+        has_its_parts = not isinstance(output, tuple) or len(output) == 3
+        if not (is_one_tensor and has_its_parts and self._rebuilt(output).numel() == batch.input.numel()):
+            found, wanted = describe_value(output), describe_value(batch.input)
+            raise Refused(f"The model returns {found}, but it is to give back its input, {wanted}.")
         self.criterion.check_target(batch.input)
-        refuse_double_activation(self, self._rebuilt(output))
+        self.criterion.check_activation(self._rebuilt(output))
 
     def _rebuilt(self, output: Any) -> Tensor:
         return wide(output[0] if isinstance(output, tuple) else output)

@@ -1,5 +1,6 @@
 """One or several numbers for each sample."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor, nn
 from trainer.data.batch import Batch, Padded
 from trainer.errors import Refused
 from trainer.tasks import metrics
-from trainer.tasks.classification import refuse_double_activation, refuse_raw_scores
 from trainer.tasks.losses import Count
 from trainer.tasks.task import Task, describe_value, wide
 
@@ -65,8 +65,8 @@ class Regression(Task):
                 f"task.loss: {self.criterion.name} takes class labels, but the target is {describe_value(target)} and "
                 f"the output {describe_value(values)}. Use task=classification, or a loss such as MSELoss."
             )
-        refuse_double_activation(self, output)
-        refuse_raw_scores(self, values)
+        self.criterion.check_activation(output)
+        self.criterion.check_log_probabilities(values)
 
     @property
     def _is_scaled(self) -> bool:
@@ -76,10 +76,14 @@ class Regression(Task):
 
     def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
         assert self.schema.target
-        mean, scale = torch.tensor([self.schema.target.mean, self.schema.target.scale], dtype=like.dtype).to(
-            like.device, non_blocking=True
-        )
-        return mean, scale
+        if (kind := (like.dtype, like.device)) not in self._moments:
+            moments = torch.tensor([self.schema.target.mean, self.schema.target.scale], dtype=like.dtype)
+            self._moments[kind] = moments.to(like.device).unbind()
+        return self._moments[kind]
+
+    @cached_property
+    def _moments(self) -> dict[tuple[torch.dtype, torch.device], Any]:
+        return {}
 
     def _in_units(self, values: Tensor) -> Tensor:
         if not self._is_scaled:
@@ -99,9 +103,9 @@ class Regression(Task):
 
     def _expected(self, values: Tensor) -> Tensor:
         activation = self._activation()
-        return (
-            values.softmax(-1) if activation == "softmax" else getattr(values, activation)() if activation else values
-        )
+        if activation == "softmax":
+            return values.softmax(-1)
+        return getattr(values, activation)() if activation else values
 
     def _aligned(self, output: Any, batch: Batch, standard: bool) -> tuple[Tensor, Tensor]:
         """Both in the target's shape, without padding. Broadcasting [N, 1] against [N] would be silently wrong."""
@@ -112,9 +116,8 @@ class Regression(Task):
             raise Refused(f"Regression needs a target of numbers, but it is {describe_value(target)}.")
         if values.shape != target.shape:
             if values.shape != (len(target), target[0].numel()) and values.squeeze().shape != target.squeeze().shape:
-                raise Refused(
-                    f"The model's output is {describe_value(values)}, but the target is {describe_value(target)}."
-                )
+                found, wanted = describe_value(values), describe_value(target)
+                raise Refused(f"The model's output is {found}, but the target is {wanted}.")
             values = values.reshape(target.shape)
         if standard and self._is_scaled:
             mean, scale = self._statistics(target)

@@ -11,10 +11,8 @@ from trainer.data.samples import named_inputs
 from trainer.errors import Refused
 from trainer.schema import Schema
 from trainer.tasks import metrics
-from trainer.tasks.losses import Count
+from trainer.tasks.losses import TRIPLETS, Count
 from trainer.tasks.task import Task, describe_value, wide
-
-_TRIPLETS = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
 
 
 class Similarity(Task):
@@ -34,7 +32,7 @@ class Similarity(Task):
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> tuple[Tensor, ...]:
         assert self.criterion
-        inputs, wanted = list(named_inputs(batch.input).values()), 3 if self.criterion.is_a(*_TRIPLETS) else 2
+        inputs, wanted = list(named_inputs(batch.input).values()), 3 if self.criterion.is_a(*TRIPLETS) else 2
         if len(inputs) != wanted:
             raise Refused(
                 f"{self.criterion.name} compares {wanted} inputs, but a sample has {describe_value(batch.input)}."
@@ -69,18 +67,14 @@ class Similarity(Task):
         return {"prediction": self._likeness(*output[:2])}
 
     def check(self, output: Any, batch: Batch) -> None:
-        if len(output) == 2 and (
-            batch.target.numel() != batch.size or not {*batch.target.flatten().tolist()} <= {-1, 0, 1}
-        ):
-            raise Refused(
-                "Pair similarity needs a target of 1, or of 0 or -1, but it holds "
-                f"{batch.target.flatten()[:5].tolist()}."
-            )
+        signs = batch.target.flatten().tolist() if len(output) == 2 else [0] * batch.size
+        if len(signs) != batch.size or not set(signs) <= {-1, 0, 1}:
+            raise Refused(f"Pair similarity needs a target of 1, or of 0 or -1, but it holds {signs[:5]}.")
 
     def _likeness(self, first: Tensor, second: Tensor) -> Tensor:
         assert self.criterion
         if self.criterion.is_a(nn.MarginRankingLoss):
             return (first - second).mean(1)
-        if self.criterion.is_a(nn.HingeEmbeddingLoss, *_TRIPLETS):
+        if self.criterion.is_a(nn.HingeEmbeddingLoss, *TRIPLETS):
             return -nn.functional.pairwise_distance(first, second)
         return nn.functional.cosine_similarity(first, second)

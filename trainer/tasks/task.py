@@ -103,6 +103,9 @@ class Task:
         compared = self.compared(output, batch) if self.metrics else ()
         return {name: metric.measure(*compared) for name, metric in self.metrics.items()}
 
+    def loss_is(self, *kinds: type) -> bool:
+        return self.criterion is not None and self.criterion.is_a(*kinds)
+
     @property
     def takes_mask(self) -> bool:
         return bool(self._masks)
@@ -139,26 +142,6 @@ def wide(output: Any) -> Tensor:
     if not isinstance(output, Tensor):
         raise Refused(f"The model returns {describe_value(output)}. Set task.output to the key or position to use.")
     return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
-
-
-def final_activation(output: Tensor) -> str | None:
-    """`softmax` or `sigmoid`, if that is the last thing the model computes."""
-    node: Any = output.grad_fn
-    reshapes = (
-        "View",
-        "UnsafeView",
-        "Squeeze",
-        "Unsqueeze",
-        "Permute",
-        "Transpose",
-        "Clone",
-        "ToCopy",
-        "Select",
-        "Slice",
-    )
-    while node is not None and node.name().startswith(reshapes):
-        node = node.next_functions[0][0]
-    return next((name for name in ("softmax", "sigmoid") if node and node.name().lower().startswith(name)), None)
 
 
 def _mask_parameters(model: nn.Module, schema: Schema) -> dict[str, str]:

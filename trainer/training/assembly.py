@@ -26,6 +26,7 @@ from trainer.tasks.task import Task
 from trainer.training import warm_start
 from trainer.training.events import Observer
 from trainer.training.recipes import apply_recipe
+from trainer.training.speedups import speed_up
 from trainer.training.trial import Layer, disposable_copy, try_batch
 
 _TRIAL_SAMPLES = 5  # more than one and unlike most layer sizes, so that a confusion of dimensions shows
@@ -46,12 +47,10 @@ class Assembly:
     def steps(self, split: str, **position: Any) -> Generator[Step, None, None]:
         """One pass over a split. `position` gives the fields of `Epoch` that differ from a plain evaluation's."""
         data, runner = self.config.data, self.runner
-        epoch = Epoch(
-            self.data.schema, runner.group, data.batch_size, self.config.seed, dtype=runner.dtype, device=runner.device
-        )
-        return self.data.splits[split].steps(
-            replace(epoch, **{"workers": data.workers, "memory_limit": data.memory_limit, **position})
-        )
+        usual: Any = {"batch_size": data.batch_size, "workers": data.workers, "memory_limit": data.memory_limit}
+        place = {"replicas": runner.group, "dtype": runner.dtype, "device": runner.device}
+        epoch = Epoch(self.data.schema, seed=self.config.seed, **(usual | place | position))
+        return self.data.splits[split].steps(epoch)
 
 
 def with_every_default(config: Config) -> Config:
@@ -60,9 +59,7 @@ def with_every_default(config: Config) -> Config:
     if wants_range_test(config):
         return with_values(with_every_default(with_values(config, {"optim.lr": 1.0})), {"optim.lr": "auto"})
     slots = {name: getattr(config, name) for name in DEFAULT_OPTIONS}
-    filled: dict[str, Any] = {
-        name: replace(slot, component=with_defaults(slot.component)) for name, slot in slots.items()
-    }
+    filled: Any = {name: replace(slot, component=with_defaults(slot.component)) for name, slot in slots.items()}
     return replace(config, **filled)
 
 
@@ -90,23 +87,17 @@ def assemble(
     if config.model.weights and not has_weights:
         warm_start.load_weights(assembly.model, config.model.weights, assembly.data.schema, observer.notice)
     if any(each.is_variable for each in data.schema.inputs.values()) and not assembly.task.takes_mask:
-        observer.notice(
-            "Inputs of different lengths are padded with zeros. To see where, give forward a `mask` argument."
-        )
+        observer.notice("Inputs of different lengths are padded with zeros. A `mask` argument of forward shows where.")
     return replace(assembly, derived=derived)
 
 
 def open_source(config: Config, observer: Observer) -> tuple[Source, Request]:
     data, model = config.data.component, config.model.component
-    source: Source = expect(
-        data, build(data), Source, "a data source; a Dataset goes under data.train, with data=custom"
-    )
+    source = expect(data, build(data), Source, "a data source; a Dataset goes under data.train, with data=custom")
     sized = {"num_classes", "out_features", "schema"} & parameters(locate(model)).keys() - model.args.keys()
     pretrained = model.args.get("name") if getattr(locate(model), "brings_preprocessing", False) else None
-    kind = wanted_target(config.task)
-    return source, Request(
-        config.data, config.seed, kind, observer.notice, observer.preparing, bool(sized), pretrained=pretrained
-    )
+    request = Request(config.data, config.seed, wanted_target(config.task), observer.notice, observer.preparing)
+    return source, replace(request, needs_classes=bool(sized), pretrained=pretrained)
 
 
 def build_model(config: Config, schema: Schema, runner: Runner) -> nn.Module:
@@ -150,12 +141,7 @@ def _assemble_and_try(config: Config, runner: Runner, data: Data) -> Assembly:
     candidate = disposable_copy(model, lambda: build_model(config, data.schema, runner))
     evaluated = [split for split in batches if split != "train"]
     assembly.layers = attempt(candidate, evaluated)
-    if any(isinstance(module, nn.Conv2d) for module in model.modules()):
-        try:
-            attempt(_channels_last(candidate), evaluated[:1])
-            _channels_last(model)
-        except Exception:  # a .view() in the model cannot take that layout, which is only the faster one
-            pass
+    speed_up(model, candidate, lambda changed: attempt(changed, evaluated[:1]))
     return assembly
 
 
@@ -166,10 +152,3 @@ def _first_batch(assembly: Assembly, split: str, size: int) -> Batch:
     if step is None:
         raise Refused(f"data.{split} has no samples the second time it is read. Its __iter__ must start afresh.")
     return assembly.runner.place(step.batch)
-
-
-def _channels_last(model: nn.Module) -> nn.Module:
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model

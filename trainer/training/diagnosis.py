@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import cross_entropy
 
 from trainer.data.batch import leaves
 from trainer.tasks.classification import Classification
@@ -47,20 +48,15 @@ def diagnose(assembly: Assembly) -> Diagnosis | None:
             batch = step.batch
             output, target = task.compared(task.forward(assembly.model, batch), batch)
             guess = output.argmax(1) if classes else output
-            badness = (
-                torch.nn.functional.cross_entropy(output, target, reduction="none")
-                if classes
-                else (output - target).abs()
-            )
+            badness = cross_entropy(output, target, reduction="none") if classes else (output - target).abs()
             actual.append(target.flatten())
             predicted.append(guess.flatten())
             if len(target) == batch.size:  # and not one row for each token or pixel
                 first_input = next(leaves(batch.input))
                 scores, rows = badness.reshape(batch.size, -1).mean(1).topk(min(_WORST, batch.size))
                 for score, row in zip(scores.tolist(), rows.tolist(), strict=True):
-                    worst.append(
-                        Example(position + row, target[row].tolist(), guess[row].tolist(), score, first_input[row])
-                    )
+                    outcome = target[row].tolist(), guess[row].tolist()
+                    worst.append(Example(position + row, *outcome, score, first_input[row]))
                 worst = sorted(worst, key=lambda each: -each.badness)[:_WORST]
             position += batch.size
     return Diagnosis(split, classes, np.concatenate(actual), np.concatenate(predicted), worst)

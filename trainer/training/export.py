@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from importlib.util import find_spec
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from trainer.config.saved import to_values
 from trainer.data.batch import Batch, Padded
 from trainer.data.gathered import arrange
 from trainer.errors import Failed, Refused
-from trainer.runs.checkpoints import pack
+from trainer.runs import tensor_files
+from trainer.schema import Field
 from trainer.training.trained import Trained
 
 
@@ -28,6 +29,13 @@ class _Flat(nn.Module):
         self.model, self.task, self.schema = trained.model, trained.task, trained.schema
         self.masked = [field.is_variable and trained.task.takes_mask for field in self.schema.inputs.values()]
 
+    def inputs(self) -> Iterator[tuple[str, Field, bool]]:
+        """The name of each tensor, the field that it belongs to, and whether it is that field's mask."""
+        for (name, field), masked in zip(self.schema.inputs.items(), self.masked, strict=True):
+            yield name, field, False
+            if masked:
+                yield f"{name}_mask", field, True
+
     def forward(self, *tensors: Tensor) -> Any:
         given = iter(tensors)
         inputs = [Padded(next(given), next(given)) if masked else next(given) for masked in self.masked]
@@ -35,31 +43,17 @@ class _Flat(nn.Module):
 
 
 def export(trained: Trained, kind: str, out: Path) -> None:
-    flat, batch = _Flat(trained).eval(), torch.export.Dim.DYNAMIC
-    examples: dict[str, Tensor] = {}
-    dynamic: list[dict[int, Any]] = []
-    for (name, field), masked in zip(trained.schema.inputs.items(), flat.masked, strict=True):
-        dtype = trained.runner.dtype if field.dtype == "float32" else getattr(torch, field.dtype, None)
-        if not isinstance(dtype, torch.dtype) and kind != "safetensors":
-            raise Refused(f"Only tensors can go into an exported graph, but the input {name} is {field.dtype}.")
-        examples[name] = torch.zeros(
-            3, *(size or 7 for size in field.shape), dtype=dtype if isinstance(dtype, torch.dtype) else None
-        )
-        examples |= {f"{name}_mask": torch.ones(examples[name].shape[:2], dtype=torch.bool)} if masked else {}
-        dynamic += [{0: batch, 1: batch} if field.dims[:1] == ("length",) else {0: batch}] * (1 + masked)
-
+    flat = _Flat(trained).eval()
     with disk.replacing(out) as temporary:
         if kind == "safetensors":
-            temporary.write_bytes(
-                pack({name: each for name, each in trained.model.state_dict().items() if isinstance(each, Tensor)})
-            )
+            tensor_files.write(temporary, trained.model.state_dict())
         else:
-            _write_graph(flat, examples, dynamic, kind, temporary)
+            _write_graph(flat, _examples(flat, trained.runner.dtype), kind, temporary)
     description = {
         "trainer": __version__,
         "step": trained.step,
         "model": to_values(trained.config)["model"],
-        "inputs": list(examples),
+        "inputs": [name for name, _, _ in flat.inputs()],
         "output": trained.task.output_meaning(),
         "schema": trained.schema.to_json(),
         "preprocessing": trained.fitted,
@@ -67,12 +61,20 @@ def export(trained: Trained, kind: str, out: Path) -> None:
     disk.write_json(out.with_suffix(".json"), description)
 
 
-def _write_graph(
-    flat: _Flat, examples: dict[str, Tensor], dynamic: list[dict[int, Any]], kind: str, path: Path
-) -> None:
-    if kind == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise Refused("format=onnx needs two more packages. Install them with: pip install onnx onnxscript")
-    arguments, shapes = tuple(examples.values()), (tuple(dynamic),)
+def _examples(flat: _Flat, float_type: torch.dtype) -> dict[str, Tensor]:
+    examples = {}
+    for name, field, is_mask in flat.inputs():
+        dtype = float_type if field.dtype == "float32" else getattr(torch, field.dtype, None)
+        if not isinstance(dtype, torch.dtype):
+            raise Refused(f"Only tensors can go into an exported graph, but the input {name} is {field.dtype}.")
+        shape = (3, *(size or 7 for size in field.shape))
+        examples[name] = torch.ones(shape[:2], dtype=torch.bool) if is_mask else torch.zeros(shape, dtype=dtype)
+    return examples
+
+
+def _write_graph(flat: _Flat, examples: dict[str, Tensor], kind: str, path: Path) -> None:
+    arguments, names, free = tuple(examples.values()), list(examples), torch.export.Dim.DYNAMIC
+    shapes = (tuple({0: free, 1: free} if each.dims[:1] == ("length",) else {0: free} for _, each, _ in flat.inputs()),)
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
@@ -81,12 +83,7 @@ def _write_graph(
                     torch.export.save(torch.export.export(flat, arguments, dynamic_shapes=shapes), file)
             else:
                 program = torch.onnx.export(
-                    flat,
-                    arguments,
-                    input_names=list(examples),
-                    output_names=["output"],
-                    dynamic_shapes=shapes,
-                    verbose=False,
+                    flat, arguments, input_names=names, output_names=["output"], dynamic_shapes=shapes, verbose=False
                 )
                 assert program
                 path.write_bytes(program.model_proto.SerializeToString())
@@ -94,8 +91,7 @@ def _write_graph(
         raise
     except Exception as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise Failed(
-            f"torch cannot trace this model as {kind}: {reason}\nformat=safetensors works for any model."
-        ) from None
+        advice = "format=safetensors works for any model."
+        raise Failed(f"torch cannot trace this model as {kind}: {reason}\n{advice}") from None
     finally:
         logging.disable(logging.NOTSET)

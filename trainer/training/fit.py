@@ -76,9 +76,8 @@ def _launch(config: Config, choices: Choices, observer: Observer, start_method: 
                     child.receive()
                     if stop.signal and not child.done:
                         child.process.terminate()  # not SIGINT: from a terminal, each has had one already
-    failure = _cause_of_failure(children) or next(
-        (c.outcome for c in children if isinstance(c.outcome, LostContact)), None
-    )
+    lost = (child.outcome for child in children if isinstance(child.outcome, LostContact))
+    failure = _cause_of_failure(children) or next(lost, None)
     if failure is None:
         result: Result = children[0].outcome
         result.signal = result.signal and signal.Signals(stop.signal or result.signal)

@@ -19,7 +19,8 @@ from trainer.data.source import Epoch, Step
 from trainer.optim.groups import frozen_modules
 from trainer.runner.group import Group
 from trainer.schema import Field
-from trainer.tasks.classification import Classification, MultiLabel
+from trainer.tasks.classification import Classification
+from trainer.tasks.multi_label import MultiLabel
 from trainer.tasks.regression import Regression
 from trainer.training.assembly import Assembly
 from trainer.training.events import Observer
@@ -47,13 +48,8 @@ def use_frozen_features(assembly: Assembly, observer: Observer) -> None:
     splits, parts = assembly.data.splits, _parts(assembly.model)
     is_fixed = all(isinstance(split, GatheredSplit) for split in splits.values()) and not splits["train"].augments
     target = assembly.data.schema.target
-    if (
-        parts
-        and is_fixed
-        and type(assembly.task) in (Classification, MultiLabel, Regression)
-        and target
-        and len(target.shape) < 2
-    ):
+    has_plain_target = target and len(target.shape) < 2
+    if parts and is_fixed and has_plain_target and type(assembly.task) in (Classification, MultiLabel, Regression):
         assembly.model.eval()
         if _agrees(assembly, *parts):
             observer.notice("The backbone is frozen and the input is not augmented, so its features are computed once.")
@@ -88,10 +84,8 @@ def _agrees(assembly: Assembly, backbone: nn.Module, head: nn.Module) -> bool:
         batch = assembly.runner.place(next(steps).batch)
     try:
         assembly.model.training = True  # itself alone, so that no layer's statistics move
-        whole, features = (
-            assembly.task.forward(assembly.model, batch.map(Tensor.clone)),
-            assembly.task.forward(backbone, batch),
-        )
+        whole = assembly.task.forward(assembly.model, batch.map(Tensor.clone))
+        features = assembly.task.forward(backbone, batch)
         return features[0].numel() <= _MOST_FEATURES and torch.equal(whole, head(features))
     except Exception:
         return False
@@ -101,36 +95,23 @@ def _agrees(assembly: Assembly, backbone: nn.Module, head: nn.Module) -> bool:
 
 @torch.no_grad()
 def _compute(assembly: Assembly, backbone: nn.Module, split: str, observer: Observer) -> ArraySplit:
-    config, runner = assembly.config, assembly.runner
+    config, runner, data = assembly.config, assembly.runner, assembly.data
 
     def decode(writer: cache.Writer) -> None:
         with closing(assembly.steps(split, replicas=Group(), batch_size=16)) as steps, runner.autocast():
             for step in steps:
-                writer.append(
-                    "features",
-                    assembly.task.forward(backbone, runner.place(step.batch)).to(runner.dtype).numpy(force=True),
-                )
+                features = assembly.task.forward(backbone, runner.place(step.batch))
+                writer.append("features", features.to(runner.dtype).numpy(force=True))
                 writer.append("target", step.batch.target.numpy(force=True))
-                observer.preparing(
-                    f"Computing {split} features", writer.length("target"), assembly.data.splits[split].size
-                )
+                observer.preparing(f"Computing {split} features", writer.length("target"), data.splits[split].size)
 
     content = hashlib.sha256()
     for tensor in backbone.state_dict().values():
         content.update(np.ascontiguousarray(tensor.numpy(force=True)).data)
     values = to_values(config)
     reading = {key: value for key, value in values["data"].items() if key not in ("batch_size", "workers")}
-    options = [
-        split,
-        reading,
-        values["model"],
-        config.seed,
-        runner.choices.precision,
-        runner.choices.threads,
-        runner.device.type,
-    ]
-    content.update(
-        repr([assembly.data.fingerprints, assembly.data.schema, user_module_digests(config.run.code)]).encode()
-    )
+    arithmetic = [runner.choices.precision, runner.choices.threads, runner.device.type]
+    options = [split, reading, values["model"], config.seed, *arithmetic]
+    content.update(repr([data.fingerprints, data.schema, user_module_digests(config.run.code)]).encode())
     entry = cache.cached(f"{split} features of {config.run.name}", options, content.hexdigest(), decode)
     return _FeatureSplit({"input": entry.arrays["features"]}, entry.arrays["target"])

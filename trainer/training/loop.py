@@ -31,33 +31,34 @@ class Loop:
         self.unreported_samples = 0
 
     def run(self) -> Status:
-        session, progress, train = self.session, self.progress, self.config.train
         if status := self._end():
             return status
-        session.stepper.train_mode()
+        self.session.stepper.train_mode()
         with closing(self._steps()) as steps:
-            for step in steps:
-                epoch = progress.epoch + 1
-                rate = session.scheduler.before_step(progress.step, progress.epoch)
-                totals = session.stepper(step, progress.step, self._wants_attention())
-                progress.advance(step, totals.loss, totals.count)
-                session.scheduler.after_step(step.last)
-                if session.average:
-                    session.average.update(progress.step)
-                self._report(step, epoch)
+            while not status:
+                status = self._take(next(steps))
+        return status
 
-                evaluates = self._is_complete() or (
-                    _due(progress.step, train.eval_every) if train.eval_every else step.last
-                )
-                status = None
-                if evaluates or _due(progress.step, train.log_every):
-                    status = self._log({"step": progress.step, "epoch": epoch, "lr": rate}, evaluates)
-                status = self._end() or status or ("paused" if totals.attention and self._agrees_to_pause() else None)
-                if status or evaluates or totals.attention or _due(progress.step, self.config.checkpoint.every_steps):
-                    self._save()
-                if status:
-                    return status
-        raise AssertionError("the steps have no end")
+    def _take(self, step: Step) -> Status | None:
+        """One step and whatever falls due after it. Returns why the run ends here, if it does."""
+        session, progress, train = self.session, self.progress, self.config.train
+        epoch = progress.epoch + 1
+        rate = session.scheduler.before_step(progress.step, progress.epoch)
+        totals = session.stepper(step, progress.step, self._wants_attention())
+        progress.advance(step, totals.loss, totals.count)
+        session.scheduler.after_step(step.last)
+        if session.average:
+            session.average.update(progress.step)
+        self._report(step, epoch)
+
+        evaluation_is_due = _due(progress.step, train.eval_every) if train.eval_every else step.last
+        evaluates, status = evaluation_is_due or self._is_complete(), None
+        if evaluates or _due(progress.step, train.log_every):
+            status = self._log({"step": progress.step, "epoch": epoch, "lr": rate}, evaluates)
+        status = self._end() or status or ("paused" if totals.attention and self._agrees_to_pause() else None)
+        if status or evaluates or totals.attention or _due(progress.step, self.config.checkpoint.every_steps):
+            self._save()
+        return status
 
     def _steps(self) -> Generator[Step, None, None]:
         """The steps of one epoch after another, from where the run stands."""

@@ -15,17 +15,9 @@ from trainer.training.session import Session
 
 
 def of(session: Session, folder: Path) -> Overview:
-    length, step = session.length, session.progress.step
-    return Overview(
-        folder,
-        session.config,
-        facts(session),
-        session.assembly.data.details,
-        step,
-        length.steps,
-        length.epochs,
-        session.validates,
-    )
+    steps, epochs, details = session.length.steps, session.length.epochs, session.assembly.data.details
+    step = session.progress.step
+    return Overview(folder, session.config, facts(session), details, step, steps, epochs, session.validates)
 
 
 def facts(session: Session) -> dict[str, str]:
@@ -33,16 +25,14 @@ def facts(session: Session) -> dict[str, str]:
     schema, task, choices = assembly.data.schema, assembly.task, assembly.runner.choices
     splits = assembly.data.splits
     sizes = {name: splits[name].size for name in ("train", "val", "test") if name in splits}
-    counts = [
-        sum(p.numel() for p in assembly.model.parameters() if p.requires_grad == trains) for trains in (True, False)
-    ]
+    trained = sum(each.numel() for each in assembly.model.parameters() if each.requires_grad)
+    frozen = sum(each.numel() for each in assembly.model.parameters()) - trained
     length = _plural(config.train.epochs, "epoch") if config.train.epochs else _plural(config.train.steps or 0, "step")
     return {
         "data": ", ".join(f"{'a stream of' if size is None else f'{size:,}'} {name}" for name, size in sizes.items()),
         "input": schema.describe_inputs(),
         "target": str(schema.target or "not one tensor"),
-        "model": f"{config.model.component.name}, {counts[0]:,} parameters"
-        + f" and {counts[1]:,} frozen" * (counts[1] > 0),
+        "model": f"{config.model.component.name}, {trained:,} parameters" + f" and {frozen:,} frozen" * (frozen > 0),
         "task": task.describe() + (f", {task.criterion.name}" if task.criterion else ""),
         "recipe": f"{config.optim.component.name}, {config.schedule.component.name} schedule, "
         f"{length} in batches of {config.data.batch_size}",

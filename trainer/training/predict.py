@@ -20,7 +20,7 @@ Columns = dict[str, Any]  # lists, or NumPy or Arrow arrays, all of one length
 def predict_files(trained: Trained, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Columns]:
     if isinstance(trained.task, LanguageModel) and trained.fitted:
         raise Refused("A language model continues a text: give prompt=TEXT. To score a file, use `trainer eval`.")
-    if keep and trained.config.data.component.name != "Table":
+    if keep and not trained.source()[0].has_columns:
         raise Refused("keep= names columns to carry over, and this run was not trained with data=table.")
     for inputs in trained.read(paths, keep):
         predicted = trained.task.predict(trained.outputs(inputs.batch.input))
@@ -37,14 +37,10 @@ def generate(trained: Trained, prompt: str, length: int, temperature: float, top
     restored = tokenizer.restore(trained.fitted)
     tokens = restored.encode([prompt or "\n"])[0].tolist()
     if prompt and restored.unknown in tokens:
-        unseen = dict.fromkeys(
-            repr(each) for each, token in zip(prompt, tokens, strict=True) if token == restored.unknown
-        )
-        raise Refused(f"prompt: the training text never had {abridge(unseen)}.")
+        unseen = [each for each, token in zip(prompt, tokens, strict=True) if token == restored.unknown]
+        raise Refused(f"prompt: the training text never had {abridge(map(repr, dict.fromkeys(unseen)))}.")
+    following = trained.task.generate(trained.model, tokens, temperature, top_k, trained.config.seed, restored.unknown)
     with trained.runner.autocast():
-        following = trained.task.generate(
-            trained.model, tokens, temperature, top_k, trained.config.seed, restored.unknown
-        )
         return restored.decode([*(tokens if prompt else ()), *islice(following, length)])
 
 
@@ -59,9 +55,7 @@ def _flattened(predicted: dict[str, Any], target: Field | None) -> Columns:
             columns[name] = values.flatten().numpy()
         elif values.ndim == 2 and values.shape[1] == len(labels):
             stem = "probability" if name == "probabilities" else name
-            columns |= {
-                f"{stem}_{label}": column for label, column in zip(labels, values.T.contiguous().numpy(), strict=True)
-            }
+            columns |= dict(zip((f"{stem}_{label}" for label in labels), values.T.contiguous().numpy(), strict=True))
         else:
             columns[name] = values.tolist()
     return columns

@@ -2,43 +2,29 @@
 
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from trainer.config.imports import user_module_digests
-from trainer.config.saved import read_saved, with_values
 from trainer.config.settings import Config
 from trainer.errors import TrainerError, explain
 from trainer.runner.choices import Choices
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
-from trainer.runs.checkpoints import Checkpoints, Parts
+from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.folder import Record, RunFolder, locked, new_folder, refuse_if_taken
 from trainer.runs.metrics_log import MetricsLog
 from trainer.runs.result import Result
 from trainer.signals import stop_requests
 from trainer.training import overview, resume
-from trainer.training.assembly import assemble, wants_range_test, with_every_default
-from trainer.training.evaluate import evaluate, evaluate_baseline
+from trainer.training.assembly import assemble, with_every_default
+from trainer.training.evaluate import Scores, evaluate_baseline, evaluate_beside_baseline
 from trainer.training.events import Observer
 from trainer.training.frozen_features import use_frozen_features
 from trainer.training.loop import Loop
 from trainer.training.range_test import settle_rate
-from trainer.training.recipes import left_to_us
 from trainer.training.session import Session
 from trainer.training.trained import load_scored_weights
-
-
-@dataclass
-class _Earlier:
-    """What the folder of a run that is being continued holds."""
-
-    config: Config  # as it goes on
-    fitted: Any
-    record: Record
-    changes: dict[str, tuple[Any, Any]]
-    parts: Parts | None
 
 
 def train(config: Config, choices: Choices, group: Group, observer: Observer) -> Result:
@@ -50,7 +36,7 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
         with group.together():
             config = with_every_default(config)
             if group.is_leader:
-                earlier = _open_earlier(config, held, observer)
+                earlier = resume.open_earlier(config, held, observer.notice)
         earlier = group.broadcast(earlier)
         with group.together():
             config, fitted, parts = (earlier.config, earlier.fitted, earlier.parts) if earlier else (config, None, None)
@@ -61,7 +47,7 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
             session = Session(assembly)
             record = _describe(session)
             if earlier:
-                _continue(session, record, earlier, observer)
+                resume.go_on(session, record, earlier, observer.notice)
             use_frozen_features(assembly, observer)
             folder = _claim_folder(session, record, held, is_new=not earlier) if group.is_leader else None
         del earlier, parts
@@ -74,44 +60,10 @@ def mark_failed(folder: Path, error: BaseException) -> None:
         replace(Result.read(folder), status="failed", error=explain(error)).write()
 
 
-def _open_earlier(config: Config, held: ExitStack, observer: Observer) -> _Earlier | None:
-    if config.run.dir is None:
-        return None
-    folder = RunFolder(config.run.dir)
-    if not (config.run.resume and folder.holds_run()):
-        refuse_if_taken(folder.path)
-        return None
-    held.enter_context(locked(folder.path))
-    saved, record = read_saved(folder.config_file), folder.record()
-    # The command that began the run may be given again, and what it left open has been settled since.
-    if config.recipe:
-        config = with_values(replace(config, recipe=None), left_to_us(config, record.derived))
-    if wants_range_test(config):
-        config = with_values(config, {"optim.lr": saved.optim.component.args.get("lr")})
-    changes = resume.allowed_changes(saved, config)
-    return _Earlier(config, folder.fitted(), record, changes, Checkpoints(folder.path).load_newest(observer.notice))
-
-
 def _describe(session: Session) -> Record:
-    data, modules = session.assembly.data, user_module_digests(session.config.run.code)
-    return Record(
-        data.schema.to_json(),
-        data.fingerprints,
-        modules,
-        asdict(session.assembly.runner.choices),
-        session.assembly.derived,
-    )
-
-
-def _continue(session: Session, record: Record, earlier: _Earlier, observer: Observer) -> None:
-    resume.check_same_inputs(earlier.record, record, observer.notice)
-    session.restore(earlier.parts or {})
-    resume.check_length(session, earlier.changes, observer.notice)
-    record.signatures, record.overrides = earlier.record.signatures, list(earlier.record.overrides)
-    record.derived = earlier.record.derived
-    for key, (before, after) in earlier.changes.items():
-        record.overrides.append({"step": session.progress.step, "key": key, "from": before, "to": after})
-        observer.notice(f"{key} changes from {before} to {after}.")
+    data, choices = session.assembly.data, asdict(session.assembly.runner.choices)
+    modules = user_module_digests(session.config.run.code)
+    return Record(data.schema.to_json(), data.fingerprints, modules, choices, session.assembly.derived)
 
 
 def _claim_folder(session: Session, record: Record, held: ExitStack, is_new: bool) -> Path:
@@ -143,10 +95,8 @@ def _run(session: Session, folder: Path, observer: Observer, began: float) -> Re
             observer.started(overview.of(session, folder))
             result.status = Loop(session, folder, observer, stop, began).run()
             if result.status in ("finished", "stopped_early"):
-                result.metrics = _test_best(session, folder)
-                for split in [name for name in ("test", "val") if name in session.assembly.data.splits][:1]:
-                    result.baseline = evaluate_baseline(session.assembly, split)
-                    result.baseline_name = session.assembly.task.trivial_name
+                result.baseline, result.metrics = _test_best(session, folder)
+                result.baseline_name = session.assembly.task.trivial_name if result.baseline else ""
         except Exception as error:
             result.status, result.error = "failed", explain(error)
             with suppress(TrainerError):
@@ -159,14 +109,15 @@ def _run(session: Session, folder: Path, observer: Observer, began: float) -> Re
     return result
 
 
-def _test_best(session: Session, folder: Path) -> dict[str, float]:
-    assembly, group = session.assembly, session.assembly.runner.group
+def _test_best(session: Session, folder: Path) -> list[Scores]:
+    """The baseline's scores, and the best checkpoint's on the test split."""
+    assembly, group, progress = session.assembly, session.assembly.runner.group, session.progress
     if "test" not in assembly.data.splits:
-        return {}
-    with group.together():
-        if group.is_leader:
-            load_scored_weights(
-                assembly.model, Checkpoints(folder), session.progress.best_step or session.progress.step
-            )
-    assembly.runner.replicate(assembly.model)
-    return evaluate(assembly, "test", session.stepper.micro_batch_size)
+        return [evaluate_baseline(assembly, "val") if session.validates else {}, {}]
+    best = progress.best_step or progress.step
+    if best != progress.step or session.average:
+        with group.together():
+            if group.is_leader:
+                load_scored_weights(assembly.model, Checkpoints(folder), best)
+        assembly.runner.replicate(assembly.model)
+    return evaluate_beside_baseline(assembly, "test", session.stepper.micro_batch_size)

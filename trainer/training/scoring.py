@@ -6,24 +6,23 @@ from dataclasses import dataclass
 from trainer.data.files import expand
 from trainer.data.source import Data
 from trainer.errors import Refused
-from trainer.training.evaluate import evaluate, evaluate_baseline
+from trainer.training.evaluate import evaluate_beside_baseline
 from trainer.training.trained import Trained
 
 
 @dataclass
-class Scores:
+class Scored:
     step: int
     metrics: dict[str, float]
     baseline: dict[str, float]
     baseline_name: str
 
 
-def score(trained: Trained, changed_keys: Collection[str]) -> Scores:
+def score(trained: Trained, changed_keys: Collection[str]) -> Scored:
     """Test data with a path of its own is read alone. A held-out split needs the data that it was held out of."""
     config = trained.config
-    takes_paths = config.data.component.name != "Custom" or "data.test_path" in changed_keys
-    if config.data.test_path and takes_paths:
-        source, request = trained.source()
+    source, request = trained.source()
+    if config.data.test_path and (source.reads_paths or "data.test_path" in changed_keys):
         paths = expand(config.data.test_path, "data.test_path")
         data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.fitted, request)}, {})
         assembly = trained.beside(data)
@@ -32,6 +31,5 @@ def score(trained: Trained, changed_keys: Collection[str]) -> Scores:
     split = next((name for name in ("test", "val") if name in assembly.data.splits), None)
     if split is None:
         raise Refused("This run has no test or validation split. Give it one: data.test_path=FILE.")
-    return Scores(
-        trained.step, evaluate(assembly, split), evaluate_baseline(assembly, split), trained.task.trivial_name
-    )
+    baseline, metrics = evaluate_beside_baseline(assembly, split)
+    return Scored(trained.step, metrics, baseline, trained.task.trivial_name)

@@ -40,10 +40,9 @@ class Session:
     def state(self) -> Parts:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
         for name, parameter in self.assembly.model.named_parameters():
-            if not torch.isfinite(parameter).all():
-                raise Failed(
-                    f"The weights of {name} are not finite after step {self.progress.step}. Try a lower optim.lr."
-                )
+            if not _is_finite(parameter.detach()):
+                when = f"after step {self.progress.step}"
+                raise Failed(f"The weights of {name} are not finite {when}. Try a lower optim.lr.")
         for name, buffer in self.assembly.model.named_buffers():
             if buffer.isnan().any() or ("running_" in name and buffer.isinf().any()):
                 raise Failed(f"The buffer {name} is not finite after step {self.progress.step}.")
@@ -84,6 +83,11 @@ def monitor_direction(assembly: Assembly, monitor: str, mode: str, key: str = "t
     if direction is None:
         raise Refused(f"{where}: is a higher {monitor} better? Set train.monitor_mode to max or min.")
     return direction
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """A sum is many times faster to look at, and if that is finite then so is each value."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _length(assembly: Assembly) -> Length:

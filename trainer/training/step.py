@@ -17,12 +17,8 @@ from trainer.training.norms import running_statistics
 
 class Stepper:
     def __init__(self, assembly: Assembly) -> None:
-        self.config, self.runner, self.task, self.model = (
-            assembly.config,
-            assembly.runner,
-            assembly.task,
-            assembly.model,
-        )
+        self.config, self.runner = assembly.config, assembly.runner
+        self.task, self.model = assembly.task, assembly.model
         micro = self.config.train.micro_batch_size
         self.halves = micro == "auto"
         self.micro_batch_size = micro if isinstance(micro, int) else None
@@ -86,7 +82,7 @@ class Stepper:
                     output = self.task.forward(self.replica, part)
                 loss, count = self.task.training_loss(output, part)
                 if loss.requires_grad:
-                    self.runner.scaler.scale(loss / (divisor or _nonzero(count))).backward()
+                    self.runner.backward(loss, divisor or _nonzero(count))
             losses.append(loss.detach())
             counts.append(count)
         if not parts:  # a scaler must have scaled something before it can step

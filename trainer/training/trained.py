@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainer.config.imports import expose_user_code
 from trainer.config.overrides import Override
 from trainer.config.settings import Config
-from trainer.data.batch import Batch, Padded, concatenate, leaves, map_tensors
+from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, map_tensors
 from trainer.data.files import expand
 from trainer.data.gathered import arrange, present
 from trainer.data.samples import named_inputs
@@ -57,9 +57,7 @@ class Trained:
         if isinstance(inputs, str | os.PathLike):
             return concatenate([piece.batch.input for piece in self.read([Path(inputs)])])
         if self.fitted and "height" not in self.schema.input.dims:
-            raise Refused(
-                f"This run reads its inputs from files, as {self.config.data.component.name} does. Give a path."
-            )
+            raise Refused(f"This run reads files, as {self.config.data.component.name} does. Give a path.")
         given = named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"": inputs}
         given = dict(zip(self.schema.inputs, given.values(), strict=False)) if self.schema.call == "single" else given
         if missing := [name for name in self.schema.inputs if name not in given]:
@@ -75,9 +73,7 @@ class Trained:
     def outputs(self, inputs: Any) -> Any:
         """From inputs that are already preprocessed."""
         share, outputs = self.runner.scatter(inputs), []
-        batch = Batch(share, None, len(next(leaves(share)))).map(
-            lambda t: t.to(self.runner.dtype) if t.is_floating_point() else t
-        )
+        batch = Batch(floats_as(self.runner.dtype, share), None, len(next(leaves(share))))
         with self.runner.autocast():
             for part in batch.split(4 * self.config.data.batch_size):
                 outputs.append(map_tensors(Tensor.cpu, self.task.forward(self.model, self.runner.place(part))))

@@ -29,9 +29,7 @@ def load_weights(model: nn.Module, source: Path, schema: Schema, notice: Callabl
     """Load every tensor whose name and shape fit. The head stays new if the classes are not the same."""
     saved, earlier = _read(source)
     own = model.state_dict()
-    fitting = {
-        name for name, tensor in saved.items() if name in own and getattr(own[name], "shape", None) == tensor.shape
-    }
+    fitting = {name for name, tensor in saved.items() if getattr(own.get(name), "shape", None) == tensor.shape}
     if not fitting:
         raise Refused(
             f"model.weights: nothing in {source} fits the model. It has {abridge(saved, 5)}; the model has "
@@ -52,9 +50,8 @@ def _read(source: Path) -> tuple[dict[str, Tensor], Schema | None]:
     if (run := RunFolder(source)).holds_run():
         checkpoints = Checkpoints(source)
         saved = checkpoints.scored_weights(checkpoints.best_step())
-        return {name: each for name, each in saved.items() if isinstance(each, Tensor)}, Schema.from_json(
-            run.record().schema
-        )
+        tensors = {name: each for name, each in saved.items() if isinstance(each, Tensor)}
+        return tensors, Schema.from_json(run.record().schema)
     try:
         return safetensors.torch.load_file(source / "model.safetensors" if source.is_dir() else source), None
     except (OSError, safetensors.SafetensorError) as error:

@@ -1,18 +1,18 @@
 """What each column of a table is: a number, category, boolean, date, free text or identifier."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from trainer.data.streams import prefetch
-from trainer.data.table.cells import Cells, Chunk
-from trainer.data.table.layout import Format, name_key
+from trainer.data.table.distinct import Distinct
+from trainer.data.table.layout import Format
+from trainer.data.table.shards import Shards
 from trainer.data.table.spellings import READERS
-from trainer.data.table.survey import RIVALS, Distinct, Reading, Survey
-from trainer.errors import Refused, abridge, suggest
+from trainer.data.table.survey import RIVALS, Reading, Survey
+from trainer.errors import Refused
 
 Kind = Literal["number", "category", "boolean", "date", "text", "identifier"]
 NUMERIC = ("number", "boolean", "date")
@@ -39,56 +39,8 @@ class Column:
         return self.reader if self.is_proven else None
 
 
-@dataclass
-class Table:
-    """One file, or several shards with the same columns in any order."""
-
-    shards: Sequence[Cells]
-    options: Format
-
-    @property
-    def names(self) -> list[str]:
-        return self.shards[0].layout.names
-
-    def find(self, wanted: int | str, key: str) -> str:
-        """A column by name or, if none has that name, by position from 0; -1 is the last."""
-        for matches in (lambda name: name == str(wanted), lambda name: name_key(name) == name_key(wanted)):
-            if found := [name for name in self.names if matches(name)]:
-                return found[0]
-        if re.fullmatch(r"-?\d+", str(wanted)) and -len(self.names) <= int(wanted) < len(self.names):
-            return self.names[int(wanted)]
-        first = self.shards[0]
-        advice = (
-            ""
-            if first.layout.has_header
-            else " It seems to have no header: give a position, data.names or data.header=true."
-        )
-        raise Refused(f"{key}: {first.path} has no column {wanted!r}. {suggest(str(wanted), self.names)}{advice}")
-
-    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        for shard in self.shards:
-            places = {name_key(name): place for place, name in enumerate(shard.layout.names)}
-            if lacking := [name for name in names if name_key(name) not in places]:
-                raise Refused(
-                    f"{shard.path} lacks the columns {abridge(lacking)}. It has {abridge(shard.layout.names)}."
-                )
-            for chunk in shard.chunks():
-                yield [chunk[places[name_key(name)]] for name in names]
-
-    def distinct_chunks(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
-        missing = self.options.missing or ()
-        return prefetch([Distinct.of(column, missing) for column in chunk] for chunk in self.chunks(names))
-
-    def locate(self, row: int) -> str:
-        for shard in self.shards[:-1]:
-            if row < (size := sum(len(chunk[0]) for chunk in shard.chunks())):
-                return shard.locate(row)
-            row -= size
-        return self.shards[-1].locate(row)
-
-
 def infer(
-    table: Table, names: Sequence[str], known: Mapping[str, Column], progress: Callable[[int], None]
+    table: Shards, names: Sequence[str], known: Mapping[str, Column], progress: Callable[[int], None]
 ) -> list[Column]:
     """The columns with these names, judged by every row. Those that are `known` keep their kind."""
     surveys = {name: _survey_for(name, known.get(name), table.options) for name in names}
@@ -99,11 +51,7 @@ def infer(
         progress(rows := rows + len(chunks[0].places))
     if not rows:
         raise Refused(f"{table.shards[0].path} has no rows.")
-    first_cells = chunks[0].text().take(chunks[0].places[-2:]).to_pylist()
-    if [bool(_TOTAL.fullmatch(cell)) for cell in first_cells] == [False, True] and (
-        chunks[0].places == chunks[0].places[-1]
-    ).sum() == 1:
-        raise Refused(f"{table.locate(rows - 1)} begins with {first_cells[1]!r}, so it sums up the others. Remove it.")
+    _refuse_a_row_of_totals(table, chunks[0], rows)
     fitting = {
         name: [reader for reader, each in survey.readings.items() if not each.bad] for name, survey in surveys.items()
     }
@@ -114,20 +62,25 @@ def infer(
     ]
 
 
+def _refuse_a_row_of_totals(table: Shards, last_chunk: Distinct, rows: int) -> None:
+    cells, places = last_chunk.text().take(last_chunk.places[-2:]).to_pylist(), last_chunk.places
+    if [bool(_TOTAL.fullmatch(cell)) for cell in cells] == [False, True] and (places == places[-1]).sum() == 1:
+        raise Refused(f"{table.locate(rows - 1)} begins with {cells[1]!r}, so it sums up the others. Remove it.")
+
+
 def _survey_for(name: str, known: Column | None, options: Format) -> Survey:
     readers = [reader for reader, (kind, _) in READERS.items() if not known or kind == known.kind]
     if known and known.kind == "boolean":
         readers.append("point")  # as 0 and 1
     for chosen, pair in ((options.decimal, ("point", "comma")), (options.dates, ("dmy", "mdy"))):
         readers = [reader for reader in readers if not chosen or reader not in pair or reader == chosen]
-    return Survey(
-        bool(_NAMED_LIKE_ID.search(name)), tuple(readers) if known else (), {each: Reading() for each in readers}
-    )
+    is_named_like_id = bool(_NAMED_LIKE_ID.search(name))
+    return Survey(is_named_like_id, tuple(readers) if known else (), {each: Reading() for each in readers})
 
 
 @dataclass
 class _Judge:
-    table: Table
+    table: Shards
     name: str
     survey: Survey
     known: Column | None
@@ -148,14 +101,10 @@ class _Judge:
             kind = "text"
         else:
             kind = "identifier" if survey.rows > 20 and share > (0.3 if survey.counts_all else 0.5) else "category"
+        if kind == "empty":
+            return Column(self.name, kind, missing=survey.rows)
         more = "+" * (survey.rows_counted < survey.rows)
-        return Column(
-            self.name,
-            kind,
-            None,
-            survey.rows if kind == "empty" else survey.empty,
-            f"{count:,}{more} values" * (kind != "empty"),
-        )
+        return Column(self.name, kind, missing=survey.empty, extent=f"{count:,}{more} values")
 
     def _readable(self, reader: str, rival_fits: bool) -> Column:
         survey, reading = self.survey, self.survey.readings[reader]
@@ -167,9 +116,8 @@ class _Judge:
             if survey.counts_all or (survey.counts_rows and len(self.table.names) > 2):
                 kind = "identifier" if is_rare else "category"
         extent = " to ".join(_spelt(each, reader) for each in (reading.low, reading.high)) if reading.good else ""
-        return Column(
-            self.name, kind, reader, survey.rows - reading.good, extent, not rival_fits or reader in self.habits
-        )
+        is_proven = not rival_fits or reader in self.habits
+        return Column(self.name, kind, reader, survey.rows - reading.good, extent, is_proven)
 
     def _reader(self, fitting: list[str]) -> str:
         first, rival = fitting[0], RIVALS.get(fitting[0], "")
@@ -195,8 +143,7 @@ class _Judge:
             if self.known or (mostly and kind != "boolean"):
                 raise Refused(
                     f"{self._cell(*reading.first_bad)} is not a {kind}, as the rest of the column is. Correct it, "
-                    "list it "
-                    "in data.missing, or give the column another kind in data.types."
+                    "list it in data.missing, or give the column another kind in data.types."
                 )
 
     def _cell(self, row: int, value: str) -> str:

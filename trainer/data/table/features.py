@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data import cache
@@ -68,18 +69,19 @@ class Encoder:
     def __init__(self, features: Sequence[Feature], store: Store) -> None:
         self.store = store
         self.numeric = [each for each in features if each.kind in NUMERIC]
-        self.places = [store.place(each.name) for each in self.numeric]
+        self.places = np.array([store.place(each.name) for each in self.numeric], int)
         self.mean, self.scale = (np.array([getattr(each, name) for each in self.numeric]) for name in ("mean", "scale"))
         self.low, self.high = np.array([each.bounds or [-np.inf, np.inf] for each in self.numeric]).reshape(-1, 2).T
-        self.flagged = [index for index, each in enumerate(self.numeric) if each.flags_missing]
+        self.has_bounds = any(each.bounds for each in self.numeric)
+        self.flagged = np.flatnonzero([each.flags_missing for each in self.numeric])
         cycles = [(index, 1 / period) for index, each in enumerate(self.numeric) for period in each.periods]
         self.cyclic, self.speeds = [index for index, _ in cycles], np.array([speed for _, speed in cycles])
         self.width = len(self.numeric) + len(self.flagged) + 2 * len(cycles)
         self.listed: list[tuple[Feature, int, NDArray[np.int64]]] = []
         for each in sorted((each for each in features if each.kind not in NUMERIC), key=lambda each: each.kind):
-            place_of = {value: place for place, value in enumerate(each.values)}
+            keys = spellings.word_key(pa.array(store.vocabularies[each.name], pa.string()))
             # Rare and unseen values get no place. The last entry serves the code of an unlisted one.
-            lookup = np.array([*(place_of.get(key, -1) for key in _keys(store, each.name)), -1])
+            lookup = np.append(pc.index_in(keys, pa.array(each.values, pa.string())).fill_null(-1), -1)
             self.listed.append((each, self.width, lookup))
             self.width += len(each.values)
 
@@ -91,19 +93,20 @@ class Encoder:
 
     def __call__(self, rows: NDArray[np.integer]) -> NDArray[np.float32]:
         vectors = np.zeros((len(rows), self.width), np.float32)
-        raw = self.store.arrays["numbers"].take(rows, axis=0)[:, self.places]
-        standard = _squashed((raw.clip(self.low, self.high) - self.mean) / self.scale)
+        raw = self.store.arrays["numbers"].take(rows, axis=0).take(self.places, axis=1)
+        standard = (raw.clip(self.low, self.high) if self.has_bounds else raw) - self.mean
+        standard /= self.scale
         turns = raw[:, self.cyclic] * self.speeds
         angles = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)  # whose sines are several times faster
-        dense = np.concatenate(
-            [standard, np.isnan(raw[:, self.flagged]), np.sin(angles), np.cos(angles)], axis=1, dtype=np.float32
-        )
-        vectors[:, : dense.shape[1]] = np.where(np.isnan(dense), 0, dense)
-        codes = self.store.arrays["codes"].take(rows, axis=0)
+        parts = [_squashed(standard), np.isnan(raw[:, self.flagged]), np.sin(angles), np.cos(angles)]
+        dense = np.concatenate(parts, axis=1, dtype=np.float32)
+        dense[np.isnan(dense)] = 0
+        vectors[:, : dense.shape[1]] = dense
+        codes, row_starts = self.store.arrays["codes"].take(rows, axis=0), np.arange(len(rows)) * self.width
         for feature, start, lookup in self.listed:
             if feature.kind == "category":
-                places = lookup[codes[:, self.store.place(feature.name)]]
-                vectors[np.flatnonzero(places >= 0), start + places[places >= 0]] = 1
+                places = lookup.take(codes[:, self.store.place(feature.name)])
+                vectors.put((row_starts + start + places)[places >= 0], 1)
             else:
                 owners, tokens = self.store.tokens(feature.name, rows)
                 cells = np.unique((owners * len(feature.values) + lookup[tokens])[lookup[tokens] >= 0])
@@ -120,9 +123,8 @@ def _fit_numeric(column: Column, values: NDArray[np.float64], bins: int) -> Feat
         feature.mean, feature.scale = float(present.mean()), float(present.std()) or 1.0
     if column.kind == "number" and bins >= 4 and len(distinct := np.unique(present)) > 2:
         # Half the edges divide the rows evenly and half the distinct values, for columns of mostly zeros.
-        edges = np.concatenate(
-            [np.quantile(each, np.linspace(0, 1, 1 + bins // 2), method="nearest") for each in (present, distinct)]
-        )
+        shares = np.linspace(0, 1, 1 + bins // 2)
+        edges = np.concatenate([np.quantile(each, shares, method="nearest") for each in (present, distinct)])
         feature.bins = np.unique(_squashed((edges - feature.mean) / feature.scale).round(4)).tolist()
     if len(present) and column.kind == "date":
         feature.bounds = [float(present.min()), float(present.max())]
@@ -133,9 +135,9 @@ def _fit_numeric(column: Column, values: NDArray[np.float64], bins: int) -> Feat
 
 
 def _squashed(standard: NDArray[np.float64]) -> NDArray[np.float64]:
-    far = abs(standard) > _OUTLIER
-    if far.any():
-        standard[far] = np.sign(standard[far]) * (_OUTLIER + np.log1p(abs(standard[far]) - _OUTLIER))
+    far = np.flatnonzero(abs(standard) > _OUTLIER)
+    values = standard.take(far)
+    standard.put(far, np.sign(values) * (_OUTLIER + np.log1p(abs(values) - _OUTLIER)))
     return standard
 
 
@@ -147,8 +149,5 @@ def _commonest(codes: NDArray[np.int32], most: int, at_least: int) -> tuple[NDAr
     return distinct[order], counts[order]
 
 
-def _keys(store: Store, name: str, codes: NDArray[Any] | None = None) -> list[str]:
-    spelt = store.vocabularies[name]
-    return spellings.word_key(
-        pa.array(spelt if codes is None else [spelt[code] for code in codes], pa.string())
-    ).to_pylist()
+def _keys(store: Store, name: str, codes: NDArray[Any]) -> list[str]:
+    return spellings.word_keys(store.vocabularies[name][code] for code in codes)

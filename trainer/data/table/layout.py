@@ -24,14 +24,14 @@ csv.field_size_limit(1 << 26)
 class Format:
     """The keys that settle a doubt about a file."""
 
-    header: bool | None = None
-    names: list[str] | None = None
-    separator: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-    decimal: Literal["point", "comma"] | None = None
-    dates: Literal["dmy", "mdy"] | None = None
-    missing: list[float | str] | None = None
+    header: bool | None = None  # Whether the first row names the columns.
+    names: list[str] | None = None  # Names for the columns of a file that has none.
+    separator: str | None = None  # A character, `tab` or `space`.
+    encoding: str | None = None  # For any but UTF-8, UTF-16 and Windows-1252, as in `cp1251`.
+    sheet: str | None = None  # Of a workbook that has several tables.
+    decimal: Literal["point", "comma"] | None = None  # Asked for when no value in the file decides.
+    dates: Literal["dmy", "mdy"] | None = None  # The same, for the order of day and month.
+    missing: list[float | str] | None = None  # More values that mean missing, as in `[-200]`.
 
 
 @dataclass(frozen=True)
@@ -41,32 +41,29 @@ class Layout:
     has_header: bool
     titles: int  # those of the skipped rows that are neither the header nor empty
 
+    @classmethod
+    def named(cls, path: Path, names: Sequence[str]) -> "Layout":
+        """Of a format that keeps the names apart from the rows."""
+        _check_width(path, len(names))
+        return cls(unique_names(names), 0, True, 0)
+
 
 def name_key(name: object) -> str:
     """Columns match by name whatever their letter case and spacing."""
     return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
 
 
-def split_lines(lines: Sequence[str], separator: str) -> list[list[str]]:
-    return list(csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"))
-
-
 def find_separator(lines: Sequence[str]) -> str:
     """Of those that split most rows, the one that gives the table's width soonest, and so splits the header too."""
     standings: dict[str, int] = {}
-    for separator in (*_SEPARATORS, " "):
-        rows = [row for row in split_lines(lines, separator) if any(row)]
+    for separator in [each for each in (*_SEPARATORS, " ") if any(each in line for line in lines)]:
+        rows = [row for row in csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t") if any(row)]
         later = [len(row) for row in rows[len(rows) // 2 :]]
         width = statistics.mode(later or [1])
-        # Words in one column of text are not columns.
-        spaced_numbers = (
-            separator == " " and all(any(map(_VALUE.fullmatch, row)) for row in rows[1:]) and len(set(later)) == 1
-        )
-        if (
-            width > 1
-            and sum(each > 1 for each in later) >= 0.8 * len(later)
-            and (separator != " " or (spaced_numbers and not standings))
-        ):
+        fits = width > 1 and sum(each > 1 for each in later) >= 0.8 * len(later)
+        if fits and separator == " ":  # words in one column of text are not columns
+            fits = not standings and len(set(later)) == 1 and all(any(map(_VALUE.fullmatch, row)) for row in rows[1:])
+        if fits:
             standings[separator] = next(index for index, row in enumerate(rows) if len(row) >= width)
     return min(standings, key=standings.__getitem__, default=",")
 
@@ -82,16 +79,14 @@ def find_layout(
     matches = [len(keys & {name_key(cell.lstrip("# ")) for cell in row}) for row in rows[:40]]
     start = _first_table_row(rows)
     # A title may mention the target too, so the row must be part of the table or hold several of the names.
-    named = [
-        index for index, count in enumerate(matches) if count == max(matches) > 0 and (index >= start or count > 1)
-    ]
+    best = [index for index, count in enumerate(matches) if count == max(matches) > 0]
+    named = [index for index in best if index >= start or matches[index] > 1]
     if named and header is not False:
         start, header = named[0], True
     elif header is None:
         header = _is_header(path, rows[start], [row for row in rows[start + 1 :] if any(row)])
     width = len(rows[start]) if header else max(len(row) for row in rows[start:])
-    if width > MAX_COLUMNS:
-        raise Refused(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
+    _check_width(path, width)
     if names and len(names) != max(_filled_width(row) for row in rows[start:]) and len(names) != width:
         raise Refused(f"data.names has {len(names)} names, but {path} has {width} columns.")
     cells = list(names or ([rows[start][0].removeprefix("# "), *rows[start][1:]] if header else [""] * width))
@@ -105,6 +100,11 @@ def unique_names(cells: Sequence[str]) -> list[str]:
         name = f"{name}_{position}" if name_key(name) in names else name
         names[name_key(name)] = name
     return list(names.values())
+
+
+def _check_width(path: Path, width: int) -> None:
+    if not 0 < width <= MAX_COLUMNS:
+        raise Refused(f"{path} has {width:,} columns; it needs some, and the limit is {MAX_COLUMNS:,}.")
 
 
 def _filled_width(row: list[str]) -> int:
@@ -127,16 +127,10 @@ def _first_table_row(rows: list[list[str]]) -> int:
 def _is_header(path: Path, first: list[str], rest: list[list[str]]) -> bool:
     if first == [str(position) for position in range(len(first))] and len(first) > 2:  # as pandas names columns
         return True
-    columns = [
-        [row[index] for row in rest if index < len(row) and not _MISSING.fullmatch(row[index])]
-        for index in range(len(first))
-    ]
-    pairs = [
-        (cell, column) for cell, column in zip(first, columns, strict=True) if column and not _MISSING.fullmatch(cell)
-    ]
-    above_values = [
-        cell for cell, column in pairs if sum(bool(_VALUE.fullmatch(each)) for each in column) > 0.8 * len(column)
-    ]
+    columns = [[row[index] for row in rest if index < len(row)] for index in range(len(first))]
+    filled = ([cell for cell in column if not _MISSING.fullmatch(cell)] for column in columns)
+    pairs = [(cell, below) for cell, below in zip(first, filled, strict=True) if below and not _MISSING.fullmatch(cell)]
+    above_values = [cell for cell, below in pairs if sum(map(bool, map(_VALUE.fullmatch, below))) > 0.8 * len(below)]
     if above_values or not rest:
         return not all(map(_VALUE.fullmatch, above_values or first))
     # In a table of words, a header is the row whose cells do not come again.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from trainer.data.table.columns import NUMERIC, Column
 from trainer.data.table.features import Encoder, Feature
 from trainer.data.table.layout import name_key
 from trainer.data.table.reading import TableKeys
-from trainer.data.table.store import Selection, Store, cached_store, list_files, open_table, stores_in_passing
+from trainer.data.table.shards import Shards, list_files
+from trainer.data.table.store import Selection, Store, cached_store, stores_in_passing
 from trainer.data.targets import with_statistics
 from trainer.errors import Refused, abridge
 from trainer.schema import Field, Schema
@@ -41,8 +43,10 @@ class TableSplit(GatheredSplit):
 
 @dataclass
 class Table(TableKeys, Source):
-    split: str = "auto"
-    labels: dict[str, str] = field(default_factory=dict)
+    split: str = "auto"  # `random`, `time:COLUMN` or `group:COLUMN`. `auto` is in time for rows in order of date.
+    labels: dict[str, str] = field(default_factory=dict)  # Renames labels, as in `{theirs: ours}`.
+
+    has_columns = True
 
     def load(self, request: Request) -> Data:
         paths = {split: list_files(each) for split, each in files.split_paths(request.config).items()}
@@ -68,14 +72,8 @@ class Table(TableKeys, Source):
 
     def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
         assert schema.target
-        paths, known, required = (
-            list_files(paths),
-            _known([*fitted["features"], *fitted["targets"]]),
-            schema.target.columns,
-        )
-        store = cached_store(
-            paths, [asdict(self), known], request, lambda: self.survey_like(paths, known, required, fitted)
-        )
+        paths, known = list_files(paths), _known([*fitted["features"], *fitted["targets"]])
+        store = self.store_like(paths, known, schema.target.columns, fitted, request)
         _tell_of_dropped_rows(store, paths, request)
         encoder = Encoder([Feature(**each) for each in fitted["features"]], store)
         targets = target.encoder(store, schema.target, self.labels, abridge(paths, 2))
@@ -83,11 +81,12 @@ class Table(TableKeys, Source):
 
     def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
         chosen = [Feature(**each) for each in fitted["features"]]
-        selection = self.survey_like(list_files(paths), _known(fitted["features"]), (), fitted)
+        selection = self.survey_like(list_files(paths), _known(fitted["features"]), fitted, request)
         table, names_here = selection.table, set(map(name_key, selection.table.names))
         identifiers = [name for name in fitted["identifiers"] if name_key(name) in names_here]
         carried = list(dict.fromkeys(table.find(name, "keep") for name in (*identifiers, *request.keep)))
-        for store, cells in zip(stores_in_passing(selection), table.chunks(carried), strict=True):
+        carried_chunks = table.chunks(carried) if carried else repeat([])
+        for store, cells in zip(stores_in_passing(selection), carried_chunks, strict=False):
             encoder = Encoder(chosen, store)
             stride = max(1, 2**22 // encoder.width)
             for start in range(0, len(store), stride):
@@ -101,7 +100,7 @@ class Table(TableKeys, Source):
         if how not in (("time", "group") if key else ("auto", "random")):
             raise Refused(f"data.split: expected random, time:COLUMN or group:COLUMN, got {self.split!r}.")
         if not self.target:
-            names = abridge(open_table(paths, self, ()).names, 30)
+            names = abridge(Shards(paths, self, ()).names, 30)
             raise Refused(f"data.target needs a value: the column to predict. {paths[0].name} has {names}.")
         selection = self.survey(paths, request, also=[key] if key else [])
         table, targets = selection.table, selection.required
@@ -191,7 +190,5 @@ def _tell_of_dropped_rows(store: Store, paths: Sequence[Path], request: Request)
     if not len(store):
         raise Refused(f"No row of {abridge(paths, 2)} has a target.")
     if store.dropped:
-        request.notice(
-            f"Left out {store.dropped:,} of {store.dropped + len(store):,} rows in {paths[0].name}, which have no "
-            "target."
-        )
+        share = f"{store.dropped:,} of {store.dropped + len(store):,} rows"
+        request.notice(f"Left out {share} in {paths[0].name}, which have no target.")

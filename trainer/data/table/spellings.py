@@ -1,7 +1,7 @@
 """Numbers, dates and words, however people spell them. Each reader takes an Arrow array of text."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,45 +24,48 @@ _DATE = (
 )
 
 
+def without_nulls(text: pa.Array) -> pa.Array:
+    return text.fill_null("") if text.null_count else text
+
+
 def means_missing(text: pa.Array) -> NDArray[np.bool_]:
     """Among numbers and dates, that is. Among words, `None` and `?` may be real values."""
-    return pc.match_substring_regex(text, _MISSING).to_numpy(zero_copy_only=False)
+    return _holds(pc.match_substring_regex(text, _MISSING))
 
 
 def word_key(text: pa.Array) -> pa.Array:
     """Words match whatever their letter case. Single letters do not, since `a` and `A` are often two classes."""
-    text = (
-        text
-        if pc.all(pc.string_is_ascii(text)).as_py()
-        else pa.array([unicodedata.normalize("NFKC", each) for each in text.to_pylist()], pa.string())
-    )
+    if pc.string_is_ascii(text).false_count:
+        text = pa.array([unicodedata.normalize("NFKC", each) for each in text.to_pylist()], pa.string())
     return pc.if_else(pc.equal(pc.utf8_length(text), 1), text, pc.utf8_lower(text))
+
+
+def word_keys(words: Iterable[object]) -> list[str]:
+    return word_key(pa.array(map(str, words), pa.string())).to_pylist()
 
 
 def tokens(text: pa.Array) -> pa.ListArray:
     """Words and signs in lower case. Digits become zeros, so that phone numbers of one shape are one token."""
-    spaced = pc.replace_substring_regex(
-        word_key(text), r"([^\pL\pN\pM\s]|\p{Han}|\p{Hiragana}|\p{Katakana}|\pN+)", r" \1 "
-    )
+    apart = r"([^\pL\pN\pM\s]|\p{Han}|\p{Hiragana}|\p{Katakana}|\pN+)"
+    spaced = pc.replace_substring_regex(word_key(text), apart, r" \1 ")
     return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring_regex(spaced, r"\d", "0")))
 
 
 def _number(text: pa.Array, point: str, group: str) -> Values:
     text = pc.replace_substring_regex(text, r"[\p{Sc}\s\x{a0}\x{202f}]*\p{Sc}[\s\x{a0}]*|[\s\x{a0}\x{202f}]+(%)", r"\1")
-    text = pc.replace_substring_regex(
-        pc.replace_substring(text, "\N{MINUS SIGN}", "-"), r"^\((.*)\)$|^(\d.*)-$", r"-\1\2"
-    )
+    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(\d.*)-$", r"-\1\2")  # as accountants write a loss
     marks = rf"[{group} '’\x{{a0}}\x{{202f}}]"  # noqa: RUF001
     whole = rf"\d+|[1-9]\d{{0,2}}({marks}\d{{3}})+|[1-9]\d?([{group}]\d\d)+[{group}]\d{{3}}"
     valid = pc.match_substring_regex(text, rf"^[+-]?(({whole})([{point}]\d*)?|[{point}]\d+)([eE][+-]?\d+)?%?$")
     digits = pc.replace_substring(pc.replace_substring_regex(text, rf"{marks}|%|^\+", ""), point, ".")
-    values = _floats(pc.if_else(valid, digits, None))
-    return np.where(pc.ends_with(text, "%").to_numpy(zero_copy_only=False), values / 100, values)
+    values = floats(pc.if_else(valid, digits, None))
+    return np.where(_holds(pc.ends_with(text, "%")), values / 100, values)
 
 
 def _with_point(text: pa.Array) -> Values:
     try:
-        values = _floats(text)
+        values = floats(text)
     except pa.ArrowInvalid:
         values = _number(text, point=".", group=",")
     return np.where(np.isfinite(values), values, np.nan)
@@ -78,7 +81,7 @@ def _truth(text: pa.Array) -> Values:
 
 
 def seconds(stamps: pa.Array) -> Values:
-    return _floats(stamps.cast(pa.int64())) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[stamps.type.unit]
+    return floats(stamps.cast(pa.int64())) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[stamps.type.unit]
 
 
 def _date(text: pa.Array, day_first: bool) -> Values:
@@ -88,11 +91,8 @@ def _date(text: pa.Array, day_first: bool) -> Values:
     except pa.ArrowInvalid:
         parts = pc.extract_regex(pc.utf8_lower(text), _DATE)
     (a, a_named), (b, b_named), (c, _) = (_part(parts, name) for name in "abc")
-    a_long, b_long, c_long = (_floats(pc.utf8_length(pc.struct_field(parts, name))) == 4 for name in "abc")
-    no_day, dotted = (
-        np.isnan(c),
-        pc.equal(pc.struct_field(parts, "mark"), ".").fill_null(False).to_numpy(zero_copy_only=False),
-    )
+    a_long, b_long, c_long = (floats(pc.utf8_length(pc.struct_field(parts, name))) == 4 for name in "abc")
+    no_day, dotted = np.isnan(c), _holds(pc.equal(pc.struct_field(parts, "mark"), "."))
     year_first = a_long & ~a_named
     month_first = ~year_first & (no_day | a_named | (~b_named & ~dotted & (not day_first)))
     year = np.where(year_first, a, np.where(no_day, b, c))
@@ -104,26 +104,24 @@ def _date(text: pa.Array, day_first: bool) -> Values:
     valid &= np.where(
         no_day,
         (year_first | b_long | a_named) & ~dotted,
-        ~dotted | year_first | c_long | (_floats(pc.utf8_length(text)) >= 8),
+        ~dotted | year_first | c_long | (floats(pc.utf8_length(text)) >= 8),
     )
     months = np.where(valid, (year - 1970) * 12 + month - 1, 0).astype("datetime64[M]")
     first, following = (each.astype("datetime64[D]").astype(float) for each in (months, months + 1))
     zone = np.nan_to_num(_part(parts, "zone_hour")[0]) * 3600 + np.nan_to_num(_part(parts, "zone_minute")[0]) * 60
-    zone *= np.where(
-        pc.equal(pc.struct_field(parts, "sign"), "-").fill_null(False).to_numpy(zero_copy_only=False), -1, 1
-    )
+    zone *= np.where(_holds(pc.equal(pc.struct_field(parts, "sign"), "-")), -1, 1)
     return np.where(valid & (first + day <= following), (first + day - 1) * 86400 + _clock(parts) - zone, np.nan)
 
 
 def _time_of_day(text: pa.Array) -> Values:
     parts = pc.extract_regex(pc.utf8_lower(text), f"^{_CLOCK}$")
-    is_decimal = pc.match_substring_regex(text, r"^\d+\.\d+$").to_numpy(zero_copy_only=False)
-    return np.where(parts.is_valid().to_numpy(zero_copy_only=False) & ~is_decimal, _clock(parts), np.nan)
+    is_decimal = _holds(pc.match_substring_regex(text, r"^\d+\.\d+$"))
+    return np.where(_holds(parts.is_valid()) & ~is_decimal, _clock(parts), np.nan)
 
 
 def _clock(parts: pa.StructArray) -> Values:
     hour, minute, second = (np.nan_to_num(_part(parts, name)[0]) for name in ("hour", "minute", "second"))
-    half = _floats(pc.index_in(pc.struct_field(parts, "half"), pa.array(["am", "pm"])))
+    half = floats(pc.index_in(pc.struct_field(parts, "half"), pa.array(["am", "pm"])))
     hour = np.where(np.isnan(half), hour, hour % 12 + 12 * half)
     return np.where((hour <= 24) & (minute < 60) & (second < 61), hour * 3600 + minute * 60 + second, np.nan)
 
@@ -131,13 +129,17 @@ def _clock(parts: pa.StructArray) -> Values:
 def _part(parts: pa.StructArray, name: str) -> tuple[Values, NDArray[np.bool_]]:
     """One captured group as a number, and whether it was a month's name."""
     text = pc.struct_field(parts, name)
-    month = _floats(pc.index_in(pc.utf8_slice_codeunits(text, 0, 3), _MONTHS)) + 1
-    number = _floats(pc.if_else(pc.ascii_is_decimal(pc.utf8_slice_codeunits(text, 0, 1)), text, None))
+    month = floats(pc.index_in(pc.utf8_slice_codeunits(text, 0, 3), _MONTHS)) + 1
+    number = floats(pc.if_else(pc.ascii_is_decimal(pc.utf8_slice_codeunits(text, 0, 1)), text, None))
     return np.where(np.isnan(month), number, month), ~np.isnan(month)
 
 
-def _floats(array: pa.Array) -> Values:
+def floats(array: pa.Array) -> Values:
     return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _holds(condition: pa.Array) -> NDArray[np.bool_]:
+    return condition.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 # Each way to read a column, with the kind that it gives. Where several fit a whole column, the first is taken.

@@ -5,6 +5,7 @@ Nothing here is fitted, so one cache entry serves every seed and fold.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,11 @@ from trainer.data import cache, files
 from trainer.data.cache import Arrays
 from trainer.data.source import Request
 from trainer.data.table import spellings
-from trainer.data.table.cells import open_cells
-from trainer.data.table.columns import NUMERIC, Column, Table
-from trainer.data.table.layout import Format
-from trainer.data.table.survey import MAX_DISTINCT, Distinct
-from trainer.errors import Refused, abridge
+from trainer.data.table.columns import NUMERIC, Column
+from trainer.data.table.distinct import Distinct
+from trainer.data.table.shards import Shards
+from trainer.data.table.survey import MAX_DISTINCT
+from trainer.errors import abridge
 
 UNLISTED = -1  # the code of a value past MAX_DISTINCT
 _MOST_TOKENS_PER_CELL = 2_000
@@ -34,20 +35,23 @@ class Vocabulary:
         self.codes: dict[str, int] = {}
         self.spellings: list[str] = []
 
-    def encode(self, keys: list[str], spelt: list[str]) -> NDArray[np.int32]:
-        codes = self.codes
-        for key, spelling in zip(keys, spelt, strict=True):
-            if key not in codes and len(codes) < MAX_DISTINCT:
-                codes[key] = len(codes)
+    def encode(self, keys: pa.Array, spelt: pa.Array) -> NDArray[np.int32]:
+        codes, listed = self.codes, keys.to_pylist()
+        found = np.fromiter(map(codes.get, listed, repeat(UNLISTED)), np.int32, len(listed))
+        new = np.flatnonzero(found == UNLISTED)
+        for place, spelling in zip(new.tolist(), spelt.take(new).to_pylist(), strict=True):
+            if listed[place] not in codes and len(codes) < MAX_DISTINCT:
+                codes[listed[place]] = len(codes)
                 self.spellings.append(spelling)
-        return np.fromiter((codes.get(key, UNLISTED) for key in keys), np.int32, len(keys))
+            found[place] = codes.get(listed[place], UNLISTED)
+        return found
 
 
 @dataclass
 class Selection:
     """What to store of a table."""
 
-    table: Table
+    table: Shards
     columns: list[Column]
     required: list[str]  # a row that lacks one of these is left out
     roles: Any = None  # whatever the source notes of the columns' parts, kept with the store
@@ -92,29 +96,8 @@ class Store:
         """Every token of these rows: which of them it belongs to, and its code."""
         starts, stops = self.arrays[f"spans {name}"][rows].T
         owners = np.repeat(np.arange(len(rows)), stops - starts)
-        return owners, self.arrays[f"tokens {name}"][
-            np.arange(len(owners)) + (stops - np.cumsum(stops - starts))[owners]
-        ]
-
-
-def list_files(paths: Sequence[Path]) -> list[Path]:
-    found = []
-    for path in paths:
-        inside = (
-            [each for each in files.visible(path) if files.suffix_of(each) in files.TABLE_SUFFIXES]
-            if path.is_dir()
-            else [path]
-        )
-        if not inside:
-            raise Refused(f"{path} holds no table. Tables are read from {', '.join(files.TABLE_SUFFIXES)}.")
-        found += inside
-    return found
-
-
-def open_table(paths: Sequence[Path], options: Format, sought: Sequence[int | str]) -> Table:
-    names = [each for each in sought if isinstance(each, str) and not each.lstrip("-").isdecimal()]
-    first = open_cells(paths[0], options, names)
-    return Table([first, *(open_cells(path, options, first.layout.names) for path in paths[1:])], options)
+        places = np.arange(len(owners)) + (stops - np.cumsum(stops - starts))[owners]
+        return owners, self.arrays[f"tokens {name}"][places]
 
 
 def cached_store(paths: Sequence[Path], options: Any, request: Request, select: Callable[[], Selection]) -> Store:
@@ -144,9 +127,8 @@ def cached_store(paths: Sequence[Path], options: Any, request: Request, select: 
         }
 
     entry = cache.cached(abridge(paths, 2), [paths, options], files.digest(paths), decode)
-    store = Store(
-        **entry.notes | {"columns": [Column(**each) for each in entry.notes["columns"]], "arrays": entry.arrays}
-    )
+    columns = [Column(**each) for each in entry.notes["columns"]]
+    store = Store(**entry.notes | {"columns": columns, "arrays": entry.arrays})
     for text in store.notices:
         request.notice(text)
     return store
@@ -167,44 +149,41 @@ def _of_kinds(columns: Sequence[Column], kinds: Sequence[str]) -> list[Column]:
 
 def _convert(selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> Iterator[tuple[Arrays, int]]:
     """Each chunk's arrays, and how many rows it lost for lack of a required value."""
-    table, columns, required = selection.table, selection.columns, set(selection.required)
-    stored = _of_kinds(columns, (*NUMERIC, "category", "text"))
-    for distinct in table.distinct_chunks([column.name for column in stored]):
-        chunks, kept = (
-            dict(zip((column.name for column in stored), distinct, strict=True)),
-            np.ones(len(distinct[0].places), bool),
-        )
-        numbers, codes, arrays = [], [], {}
-        for column in stored:
+    required = set(selection.required)
+    numeric, categories, texts = (_of_kinds(selection.columns, kinds) for kinds in (NUMERIC, ["category"], ["text"]))
+    names = [column.name for column in _of_kinds(selection.columns, (*NUMERIC, "category", "text"))]
+    for distinct in selection.table.distinct_chunks(names):
+        chunks, rows = dict(zip(names, distinct, strict=True)), len(distinct[0].places)
+        numbers, codes = np.empty((len(numeric), rows)), np.empty((len(categories), rows), np.int32)
+        kept = np.ones(rows, bool)
+        for values, column in zip(numbers, numeric, strict=True):
             chunk = chunks[column.name]
-            if column.kind in NUMERIC:
-                numbers.append(chunk.read(str(column.reader))[0][chunk.places])
-                kept &= column.name not in required or ~np.isnan(numbers[-1])
-            elif column.kind == "category":
-                text = _category_text(chunk)
-                codes.append(
-                    vocabularies[column.name].encode(spellings.word_key(text).to_pylist(), text.to_pylist())[
-                        chunk.places
-                    ]
-                )
-                kept &= (
-                    column.name not in required or pc.not_equal(text, "").to_numpy(zero_copy_only=False)[chunk.places]
-                )
-        for name, parts, dtype in (("numbers", numbers, np.float64), ("codes", codes, np.int32)):
-            arrays[name] = np.array(parts, dtype).reshape(len(parts), len(kept)).T[kept]
-        for column in _of_kinds(columns, ("text",)):
+            values[:] = chunk.read(str(column.reader))[0][chunk.places]
+            if column.name in required:
+                kept &= ~np.isnan(values)
+        for coded, column in zip(codes, categories, strict=True):
             chunk = chunks[column.name]
-            lists = pc.list_slice(spellings.tokens(chunk.text()), 0, _MOST_TOKENS_PER_CELL)
-            words, ends = (
-                pc.dictionary_encode(lists.flatten()),
-                np.cumsum(lengths := lists.value_lengths().to_numpy(), dtype=np.int64),
-            )
-            spelt = words.dictionary.to_pylist()
-            arrays[f"spans {column.name}"] = np.stack([ends - lengths, ends], 1)[chunk.places[kept]]
-            arrays[f"tokens {column.name}"] = vocabularies[column.name].encode(spelt, spelt)[words.indices.to_numpy()]
+            text = _category_text(chunk)
+            coded[:] = vocabularies[column.name].encode(spellings.word_key(text), text)[chunk.places]
+            if column.name in required:
+                kept &= pc.binary_length(text).to_numpy()[chunk.places] > 0
+        arrays: Arrays = {"numbers": numbers.T[kept], "codes": codes.T[kept]}
+        for column in texts:
+            spans, tokens = _tokenised(chunks[column.name], vocabularies[column.name])
+            # In this order, since the spans are moved past the tokens that are stored before these.
+            arrays |= {f"spans {column.name}": spans[kept], f"tokens {column.name}": tokens}
         yield arrays, int((~kept).sum())
 
 
 def _category_text(chunk: Distinct) -> pa.Array:
     """Codes such as 7 are one category whether a program wrote them as `7` or as `7.0`."""
     return pc.replace_substring_regex(chunk.text(), r"^(-?\d+)[.,]0+$", r"\1")
+
+
+def _tokenised(chunk: Distinct, vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """Where each row's tokens start and stop, and the codes of the tokens."""
+    lists = pc.list_slice(spellings.tokens(chunk.text()), 0, _MOST_TOKENS_PER_CELL)
+    lengths, words = lists.value_lengths().to_numpy(), pc.dictionary_encode(lists.flatten())
+    ends = np.cumsum(lengths, dtype=np.int64)
+    codes = vocabulary.encode(words.dictionary, words.dictionary)[words.indices.to_numpy()]
+    return np.stack([ends - lengths, ends], 1)[chunk.places], codes

@@ -1,6 +1,6 @@
 """One pass over a column, to learn what it holds. Work is done on each chunk's distinct values."""
 
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data.table import spellings
+from trainer.data.table.distinct import Distinct
 from trainer.data.table.spellings import READERS, Values
 
 MAX_DISTINCT = 1_000_000
@@ -16,58 +17,7 @@ _DISTINCT_NUMBERS = 100  # enough to tell codes from amounts
 RIVALS = {"point": "comma", "dmy": "mdy"}
 _TELLS_APART = {"comma": "[.,]", "mdy": r"^\D*\d\d?\D"}  # without such a value, a reader agrees with its rival
 _SURELY_A_POINT = r"\.\d\d?$|\.\d{4}|^-?0?\.\d"
-
-
-@dataclass
-class Distinct:
-    """A chunk of a column as its distinct values, and each row's place among them."""
-
-    values: pa.Array
-    places: NDArray[np.integer]
-    declared_missing: Sequence[float | str]
-
-    @classmethod
-    def of(cls, column: pa.Array, missing: Sequence[float | str]) -> "Distinct":
-        encoded = pc.dictionary_encode(column, null_encoding="encode")
-        return cls(encoded.dictionary, encoded.indices.to_numpy(), missing)
-
-    @property
-    def is_text(self) -> bool:
-        return pa.types.is_string(self.values.type)
-
-    def text(self) -> pa.Array:
-        """With `data.missing` made empty."""
-        text = self.values.cast(pa.string()).fill_null("")
-        if not self.declared_missing:
-            return text
-        words = [f"{each:g}" if isinstance(each, float) else each for each in self.declared_missing]
-        return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array([word.lower() for word in words])), "", text)
-
-    def read(self, reader: str) -> tuple[Values, NDArray[np.bool_]]:
-        """Each distinct value as this reader takes it, and which of them it cannot take."""
-        kind, read = READERS[reader]
-        natural = ("dmy", "mdy") if pa.types.is_timestamp(self.values.type) else ("point", "comma")
-        if not self.is_text and reader in natural:
-            typed = (
-                spellings.seconds(self.values)
-                if kind == "date"
-                else self.values.cast(pa.float64(), safe=False).to_numpy(False)
-            )
-            values, bad = np.where(np.isfinite(typed), typed, np.nan), np.zeros(len(typed), bool)
-        else:
-            text = self.text()
-            values = np.array(read(pc.if_else(pc.equal(text, ""), _STAND_INS[reader], text)))
-            values[pc.equal(text, "").to_numpy(zero_copy_only=False)] = np.nan
-            bad = np.isnan(values)
-            if bad.any():
-                bad[bad] = ~spellings.means_missing(text.filter(bad))
-        if kind == "number" and self.declared_missing:
-            values[np.isin(values, [each for each in self.declared_missing if isinstance(each, float)])] = np.nan
-        return values, bad
-
-
-# An empty cell would send a whole chunk down a reader's slow path.
-_STAND_INS = {"point": "0", "comma": "0", "truth": "no", "clock": "0:00", "dmy": "1970-01-01", "mdy": "1970-01-01"}
+_PLAIN_NUMBER = re.compile(r"-?[\d.]+")
 
 
 @dataclass
@@ -86,7 +36,7 @@ class Reading:
 @dataclass
 class Survey:
     counts_all: bool  # whether to count distinct values far, though they are numbers
-    forced: tuple[str, ...] = ()  # readers that are kept however badly they fare
+    forced: tuple[str, ...] = ()  # readers that are kept, however badly they fare, until another is sure
     readings: dict[str, Reading] = field(default_factory=lambda: {name: Reading() for name in READERS})
     rows: int = 0
     empty: int = 0
@@ -96,26 +46,20 @@ class Survey:
     counts_rows: bool = True  # the values so far are 0, 1, 2, ... or 1, 2, 3, ...
 
     def add(self, chunk: Distinct) -> None:
-        counts = np.bincount(chunk.places, minlength=len(chunk.values))
         results = self._read(chunk)
         for name, (values, bad) in results.items():
-            reading, good = self.readings[name], values[~np.isnan(values)]
-            reading.good += int(counts[~np.isnan(values)].sum())
-            reading.bad += int(counts[bad].sum())
-            reading.first_bad = reading.first_bad or self._first(chunk, bad)
+            reading, is_lacking = self.readings[name], np.isnan(values)
+            good, reading.good = values, reading.good + len(chunk.places)
+            if is_lacking.any():
+                good, reading.good = values[~is_lacking], reading.good - chunk.rows_with(is_lacking)
+                reading.bad += chunk.rows_with(bad)
+                reading.first_bad = reading.first_bad or self._first(chunk, bad)
             reading.low, reading.high = good.min(initial=reading.low), good.max(initial=reading.high)
-            reading.is_whole &= bool((good % 1 == 0).all())
-            if RIVALS.get(name) in results:
-                reading.unlike_rival = reading.unlike_rival or self._first(
-                    chunk, abs(values - results[RIVALS[name]][0]) > 0
-                )
-        if self.counts_rows and (point := self.readings.get("point")) and point.low in (0, 1):
-            self.counts_rows = np.array_equal(
-                results["point"][0][chunk.places], point.low + self.rows + np.arange(len(chunk.places))
-            )
-        else:
-            self.counts_rows = False
-        self._add_words(chunk, counts)
+            reading.is_whole = reading.is_whole and bool((good == good.round()).all())
+            if RIVALS.get(name) in results and not reading.unlike_rival:
+                reading.unlike_rival = self._first(chunk, abs(values - results[RIVALS[name]][0]) > 0)
+        self.counts_rows = self.counts_rows and self._counts_on(chunk)
+        self._add_words(chunk)
         self.rows += len(chunk.places)
         # A reader that fails on much of a column is not how the column is meant.
         self.readings = {
@@ -124,15 +68,20 @@ class Survey:
             if each.bad <= max(each.good, 20 * (self.rows < 200)) or name in self.forced
         }
 
+    def _counts_on(self, chunk: Distinct) -> bool:
+        if "point" not in self.readings or (first := self.readings["point"].low) not in (0, 1):
+            return False
+        return np.array_equal(chunk.read("point")[0][chunk.places], first + self.rows + np.arange(len(chunk.places)))
+
     def _read(self, chunk: Distinct) -> dict[str, tuple[Values, NDArray[np.bool_]]]:
         results: dict[str, tuple[Values, NDArray[np.bool_]]] = {}
         are_numbers = False
         for name in list(self.readings):
             twin = next((first for first, rival in RIVALS.items() if rival == name and first in results), None)
-            ruled_out = are_numbers and (name != "comma" or _any_match(chunk, _SURELY_A_POINT))
-            if twin and not ruled_out and not _any_match(chunk, _TELLS_APART[name]):
+            ruled_out = are_numbers and (name != "comma" or _any_match(chunk.values, _SURELY_A_POINT))
+            if twin and not ruled_out and not _any_match(chunk.values, _TELLS_APART[name]):
                 results[name] = results[twin]
-            elif name in self.forced or (not ruled_out and self._may_fit(name, chunk)):
+            elif not ruled_out and (name in self.forced or self._may_fit(name, chunk)):
                 results[name] = values, bad = chunk.read(name)
                 are_numbers |= name == "point" and not bad.any() and not np.isnan(values).all()
             else:
@@ -143,10 +92,12 @@ class Survey:
         """A look at a few values saves reading a million numbers as dates."""
         if self.readings[name].good or len(chunk.values) < 30:
             return True
+        if name == "point" and _PLAIN_NUMBER.fullmatch(str(chunk.values[0])):
+            return True
         spread = np.linspace(0, len(chunk.values) - 1, 20).astype(int)
         return not Distinct(chunk.values.take(spread), spread, chunk.declared_missing).read(name)[1].mean() > 0.7
 
-    def _add_words(self, chunk: Distinct, counts: NDArray[np.integer]) -> None:
+    def _add_words(self, chunk: Distinct) -> None:
         is_readable = any(each.good and not each.bad for each in self.readings.values())
         if is_readable and not self.counts_all:
             if len(self.distinct) < _DISTINCT_NUMBERS:
@@ -157,8 +108,9 @@ class Survey:
             self.rows_counted = self.rows + len(chunk.places)
         if not is_readable:
             text = chunk.text()
-            self.empty += int(counts[pc.equal(text, "").to_numpy(zero_copy_only=False)].sum())
-            self.words += float(counts @ pc.count_substring_regex(text, r"\p{Han}|[^\s\p{Han}]+").to_numpy())
+            self.empty += chunk.rows_with(pc.binary_length(text).to_numpy() == 0)
+            words = pc.count_substring_regex(text, r"\p{Han}|[^\s\p{Han}]+").to_numpy()
+            self.words += float(words[chunk.places].sum())
 
     def _first(self, chunk: Distinct, among: NDArray[np.bool_]) -> tuple[int, str] | None:
         if not among.any():
@@ -167,5 +119,9 @@ class Survey:
         return self.rows + row, str(chunk.values[int(chunk.places[row])])
 
 
-def _any_match(chunk: Distinct, pattern: str) -> bool:
-    return chunk.is_text and bool(pc.any(pc.match_substring_regex(chunk.values, pattern)).as_py())
+def _any_match(values: pa.Array, pattern: str) -> bool:
+    """The first few values mostly settle it, and Arrow would compile the pattern anew for each column."""
+    if not pa.types.is_string(values.type):
+        return False
+    is_early = any(re.search(pattern, value, re.ASCII) for value in values[:8].to_pylist())
+    return is_early or pc.match_substring_regex(values, pattern).true_count > 0

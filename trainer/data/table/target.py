@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from trainer.data import cache
 from trainer.data.source import TargetKind
-from trainer.data.table import spellings
 from trainer.data.table.columns import Column
+from trainer.data.table.spellings import word_keys
 from trainer.data.table.store import Store
 from trainer.data.targets import MAX_CLASSES, MOST_INFERRED_CLASSES, describe_target, encode_classes
 from trainer.errors import Refused
@@ -42,19 +41,15 @@ def as_target(column: Column, kind: TargetKind, is_alone: bool) -> Column:
 def describe(store: Store, names: Sequence[str], kind: TargetKind, renamed: Mapping[str, str]) -> Field:
     if names[0] in store.vocabularies:
         spelt = _class_names(store, names[0], renamed)
-        first_spelling = dict(zip(reversed(_keys(spelt)), reversed(spelt), strict=True))
+        first_spelling = dict(zip(reversed(word_keys(spelt)), reversed(spelt), strict=True))
         labels = sorted(filter(None, first_spelling.values()), key=lambda label: (label.casefold(), label))
         describe_target(np.array(labels), (), kind, "data.target")  # for its limit
         return Field((), (), "int64", tuple(labels), columns=tuple(names))
     most = MAX_CLASSES if kind == "classes" else MOST_INFERRED_CLASSES
     distinct = [_distinct(store.values(name), most) for name in names]
     if len(names) == 1:
-        return replace(
-            describe_target(
-                distinct[0], (), "values" if kind == "raw" and len(distinct[0]) > most else kind, "data.target"
-            ),
-            columns=tuple(names),
-        )
+        kind = "values" if kind == "raw" and len(distinct[0]) > most else kind
+        return replace(describe_target(distinct[0], (), kind, "data.target"), columns=tuple(names))
     if kind != "values" and all(set(each) <= {0, 1} for each in distinct):
         return Field(("labels",), (len(names),), "float32", tuple(names), multi_label=True, columns=tuple(names))
     if kind == "classes":
@@ -66,33 +61,23 @@ def encoder(store: Store, field: Field, renamed: Mapping[str, str], where: str) 
     """A function from rows to their targets. Labels that training never saw are refused at once."""
     name, classes = field.columns[0], field.classes
     if classes and name in store.vocabularies:
-        spelt, label_of = (
-            _class_names(store, name, renamed),
-            dict(zip(_keys(list(map(str, classes))), classes, strict=True)),
-        )
-        labels = [
-            label_of.get(key, spelling) if key else classes[0]
-            for key, spelling in zip(_keys(spelt), spelt, strict=True)
-        ]
-        lookup = encode_classes(
-            np.array(labels), classes, where, " Map them with data.labels, as in 'data.labels={theirs: ours}'."
-        )
+        spelt, label_of = _class_names(store, name, renamed), dict(zip(word_keys(classes), classes, strict=True))
+        label_of[""] = classes[0]  # the rows that had no label are gone
+        labels = [label_of.get(key, spelling) for key, spelling in zip(word_keys(spelt), spelt, strict=True)]
+        advice = " Map them with data.labels, as in 'data.labels={theirs: ours}'."
+        lookup = encode_classes(np.array(labels), classes, where, advice)
         return lambda rows: lookup[store.values(name)[rows]]
     if classes and not field.multi_label:
         encode_classes(_distinct(store.values(name), MAX_CLASSES), classes, where)
         return lambda rows: np.searchsorted(classes, store.values(name)[rows])
     places = [store.place(each) for each in field.columns]
-    return lambda rows: store.arrays["numbers"].take(rows, axis=0)[:, places if field.shape else places[0]]
+    return lambda rows: store.arrays["numbers"][rows[:, None], places] if field.shape else store.values(name)[rows]
 
 
 def _class_names(store: Store, name: str, renamed: Mapping[str, str]) -> list[str]:
-    mapping = dict(zip(_keys(list(map(str, renamed))), map(str, renamed.values()), strict=True))
+    mapping = dict(zip(word_keys(renamed), map(str, renamed.values()), strict=True))
     spelt = store.vocabularies[name]
-    return [mapping.get(key, spelling) for key, spelling in zip(_keys(spelt), spelt, strict=True)]
-
-
-def _keys(spelt: list[str]) -> list[str]:
-    return spellings.word_key(pa.array(spelt, pa.string())).to_pylist()
+    return [mapping.get(key, spelling) for key, spelling in zip(word_keys(spelt), spelt, strict=True)]
 
 
 def _distinct(values: NDArray[np.float64], most: int) -> NDArray[np.float64]:

@@ -1,0 +1,29 @@
+"""`trainer eval`."""
+
+from trainer import disk
+from trainer.cli.arguments import Arguments
+from trainer.cli.saved_run import load_run, output_path, refuse_to_replace
+from trainer.config.overrides import Override, escape
+from trainer.report.terminal import Terminal, metrics_table
+from trainer.runs.result import finite_or_null
+
+
+def run_eval(arguments: Arguments) -> int:
+    out = output_path(arguments, (".json",))
+    if files := arguments.paths[1:]:
+        arguments.overrides.append(Override("data.test_path", [escape(str(path)) for path in files]))
+    with Terminal() as terminal:
+        trained = load_run(arguments, terminal)
+        from trainer.training.scoring import score
+
+        with trained.runner.tuned():
+            scores = score(trained, [each.key for each in arguments.overrides])
+        terminal.console.print(
+            f"The checkpoint at step {scores.step:,}:",
+            metrics_table(scores.metrics, scores.baseline, scores.baseline_name),
+        )
+    if out:
+        refuse_to_replace(out, [*(trained.config.data.test_path or ()), *(trained.config.data.path or ())])
+        baseline = {f"baseline/{key.partition('/')[2]}": each for key, each in scores.baseline.items()}
+        disk.write_json(out, finite_or_null({"step": scores.step, **scores.metrics, **baseline}))
+    return 0

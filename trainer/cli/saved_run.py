@@ -1,0 +1,51 @@
+"""What `eval`, `predict` and `export` share: opening a run, and an `out=` that replaces nothing it should not."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainer.cli.arguments import Arguments, importing
+from trainer.config.overrides import Override
+from trainer.errors import Refused
+from trainer.report.terminal import Terminal
+from trainer.runs.folder import OWN_FILES
+
+if TYPE_CHECKING:
+    from trainer.training.trained import Trained
+
+# How to run and how to read new files. Anything else would describe a model other than the one that was trained.
+_RUNNING = "runner.* run.code trust task.metrics data.batch_size data.workers data.memory_limit".split()
+_READING = "input target column labels missing header names separator encoding sheet decimal dates".split()
+SETTABLE = [*_RUNNING, *(f"data.{key}" for key in ("test", "test.*", "test_path", *_READING))]
+
+
+def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[str] = ()) -> "Trained":
+    if not arguments.paths:
+        raise Refused(f"`trainer {arguments.verb}` needs the folder of a run. `trainer runs` lists them.")
+    checkpoint = arguments.take("checkpoint", "best")
+    for each in arguments.overrides:
+        if not any(fnmatchcase(each.key, pattern) for pattern in (*SETTABLE, *also_settable)):
+            command = f"trainer {arguments.verb}"
+            raise Refused(f"`{command}` does not take {each.key}. See `{command} --help`.")
+    with importing():
+        from trainer.training.trained import load
+
+    return load(arguments.paths[0], checkpoint, [Override("runner.device", "auto"), *arguments.overrides], terminal)
+
+
+def output_path(arguments: Arguments, suffixes: Sequence[str]) -> Path | None:
+    out = arguments.take_path("out")
+    if out and out.suffix.lower() not in suffixes:
+        raise Refused(f"out={out}: expected a file that ends in {' or '.join(suffixes)}.")
+    if out and arguments.paths:
+        refuse_to_replace(out, [arguments.paths[0] / name for name in OWN_FILES])
+    return out
+
+
+def refuse_to_replace(out: Path, inputs: Sequence[Path]) -> None:
+    """An existing file inside a folder of inputs counts as one of them."""
+    for path in inputs if out.exists() else ():
+        if os.path.exists(path) and (out.samefile(path) or out.resolve().is_relative_to(path.resolve())):
+            raise Refused(f"out={out} is one of the inputs, or belongs to the run. Choose another name.")
