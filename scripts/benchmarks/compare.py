@@ -23,10 +23,14 @@ class Timing(NamedTuple):
 
 
 def time_once(command, folder, repeat=0):
-    out = folder / "out"
-    shutil.rmtree(out, ignore_errors=True)
-    out.mkdir()
-    words = [sys.executable, *command.replace("{repeat}", str(repeat)).split()]
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    return time_command(command.replace("{repeat}", str(repeat)), folder)
+
+
+def time_command(command, folder):
+    """With the cache, and whatever else earlier commands left, in the folder's `out`."""
+    out, words = folder / "out", [sys.executable, *command.split()]
+    out.mkdir(exist_ok=True)
     with (out / "log").open("w") as log:
         started = time.perf_counter()
         process = subprocess.Popen(

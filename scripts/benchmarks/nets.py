@@ -1,6 +1,8 @@
-"""The user-written models that every side trains."""
+"""The user-written models, and the dataset, that every side trains."""
 
+import numpy as np
 from torch import nn
+from torch.utils.data import Dataset
 
 
 def mlp():
@@ -24,3 +26,40 @@ def small_cnn(num_classes):
         *(nn.Conv2d(3, 16, 4, stride=4), nn.ReLU(), nn.Conv2d(16, 32, 3, stride=2), nn.ReLU()),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, num_classes)),
     )
+
+
+class Bag(nn.Module):
+    """The mean of a document's token vectors."""
+
+    def __init__(self, vocab_size, out_features):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocab_size, 16), nn.Linear(16, out_features)
+
+    def forward(self, tokens, mask):
+        return self.head((self.embed(tokens) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+def bigram(vocab_size):
+    return nn.Embedding(vocab_size, vocab_size)
+
+
+def flat_mlp(in_features, out_features):
+    return nn.Sequential(nn.Flatten(), *small_mlp(in_features, out_features))
+
+
+def large_mlp(in_features, out_features, megabytes):
+    width = round((megabytes * 1e6 / 4 / 5) ** 0.5)
+    hidden = [layer for _ in range(5) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(nn.Linear(in_features, width), *hidden, nn.Linear(width, out_features))
+
+
+class Samples(Dataset):
+    def __init__(self, path):
+        arrays = np.load(path)
+        self.x, self.y = arrays["x"], arrays["y"]
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.x[index] * 0.5, int(self.y[index])
