@@ -9,6 +9,7 @@ from harness import Cli
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile("thorough", deadline=None, max_examples=400, database=None)
 settings.load_profile("seeded")
 
 

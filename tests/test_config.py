@@ -240,3 +240,10 @@ def test_light_commands_never_import_torch(arguments, status):
     command = [sys.executable, "-X", "importtime", "-m", "trainer", *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == status and "trainer.cli" in done.stderr and " torch" not in done.stderr
+
+
+def test_optimizers_and_schedulers_may_be_marked_partial_as_in_hydra(cli):
+    scheduler = "schedule._target_=torch.optim.lr_scheduler.ExponentialLR schedule.gamma=0.9"
+    plain = cli.fit("plain", "config=blobs.yaml", scheduler)
+    marked = cli.fit("marked", "config=blobs.yaml", scheduler, "optim._partial_=true schedule._partial_=true")
+    assert_equal_runs(plain, marked)

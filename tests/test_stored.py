@@ -27,14 +27,14 @@ def assert_ends_as_it_did(run):
     assert run.metrics == pytest.approx(then, rel=2e-3, abs=1e-4)
 
 
-def cells(path):
+def cells(path, number):
     def read(cell):
         try:
-            return float(cell)
+            return number(cell)
         except ValueError:
             return cell.removeprefix(str(Path.cwd())).removeprefix("/gone")
 
-    return [each for row in read_csv(path) for name, cell in row.items() for each in (name, read(cell))]
+    return [{name: read(cell) for name, cell in row.items()} for row in read_csv(path)]
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -44,7 +44,7 @@ def test_a_stored_run_predicts_and_resumes(cli, name):
         assert cli("predict runs/text prompt=so temperature=0").out == Path("text.txt").read_text() + "\n"
     else:
         cli(f"predict runs/{name} {data} out=now.csv")
-        assert cells("now.csv") == pytest.approx(cells(f"{name}.csv"), rel=1e-4, abs=1e-5)
+        assert cells("now.csv", float) == cells(f"{name}.csv", lambda cell: pytest.approx(float(cell), 1e-4, 1e-5))
     cli(f"export runs/{name}")
     cli(f"resume runs/{name} data.path={data}")
     assert_ends_as_it_did(Run(f"runs/{name}"))

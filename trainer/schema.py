@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
+# The arguments of a model's constructor that the data fills in.
+SIZE_NAMES = ("schema", "input_shape", "in_features", "in_channels", "vocab_size", "num_classes", "out_features")
+
 
 @dataclass(frozen=True)
 class Field:
@@ -81,7 +84,7 @@ class Schema:
         return next(iter(self.inputs.values()))
 
     def model_sizes(self) -> dict[str, Any]:
-        """Constructor arguments that the data settles; None where this data has no such size."""
+        """A value for each of SIZE_NAMES; None where this data has no such size."""
         first, target = self.input, self.target
         classes = (len(target.classes or ()) or target.vocab_size) if target else None
         sizes = dict(zip(first.dims, first.shape, strict=True))

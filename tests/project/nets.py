@@ -214,3 +214,7 @@ class BrokenLogger:
 
     def log(self, step, values):
         os.kill(os.getpid(), signal.SIGKILL) if self.crash else 1 / 0
+
+
+def any_arguments(in_features, out_features, **unused):
+    return nn.Linear(in_features, out_features)

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainer import disk
 from trainer.cli.arguments import Arguments
 from trainer.errors import Refused
-from trainer.report.summary import summarise, table_rows
+from trainer.report.summary import Summary, summarise, table_rows
 from trainer.report.text import console, harmless, rows_table, short
 from trainer.runs.folder import RUNS, find_runs, is_sweep
 from trainer.sweep.plan import read_sweep
@@ -15,7 +15,12 @@ from trainer.sweep.plan import read_sweep
 def run_runs(arguments: Arguments) -> int:
     if arguments.overrides:
         raise Refused("`trainer runs` takes folders only.")
-    console().print(rows_table(table_rows(summarise(_find(arguments.paths or [RUNS], into_sweeps=False)))))
+    # Runs on different kinds of data differ in nearly every key, so each kind gets a table of its own.
+    kinds: dict[object, list[Summary]] = {}
+    for run in summarise(_find(arguments.paths or [RUNS], into_sweeps=False)):
+        kinds.setdefault(run.config.get("data"), []).append(run)
+    for number, runs in enumerate(kinds.values()):
+        console().print(*[""] * bool(number), rows_table(table_rows(runs)), sep="\n")
     return 0
 
 

@@ -13,6 +13,7 @@ from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.errors import Refused, TrainerError, suggest, user_frames
+from trainer.schema import SIZE_NAMES
 
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
@@ -25,8 +26,9 @@ def build(component: Component, *positional: Any, offered: Mapping[str, Any] | N
     for name, value in (offered or {}).items():
         if name in wanted and arguments.get(name) is None and value is not None:
             arguments[name] = value
-    if component.partial:
-        return functools.partial(target, *positional, **arguments)
+    # Hydra's users mark optimizers and schedulers as partial, and here they are given what they were waiting for.
+    if component.partial and not positional:
+        return functools.partial(target, *arguments.pop("_args_", ()), **arguments)
     for name, parameter in list(wanted.items())[len(positional) :]:
         if parameter.default is Parameter.empty and name not in arguments:
             reason = ", which this data does not settle" if name in (offered or {}) else ""
@@ -50,8 +52,8 @@ def build_function(component: Component) -> Any:
     target = locate(component)
     required = [name for name, each in parameters(target).items() if each.default is Parameter.empty]
     waits_for_more = any(name not in component.args for name in required)
-    is_function = not isinstance(target, type) and (waits_for_more or inspect.isbuiltin(target))
-    return expect(component, build(replace(component, partial=component.partial or is_function)), None, "a callable")
+    is_function = not isinstance(target, type) and (component.partial or waits_for_more or inspect.isbuiltin(target))
+    return expect(component, build(replace(component, partial=is_function)), None, "a callable")
 
 
 def expect(component: Component, built: Any, kind: Any, description: str) -> Any:
@@ -69,7 +71,10 @@ def checked_arguments(component: Component) -> dict[str, Any]:
         if name not in wanted and name != "_args_" and not _takes_any_keyword(target):
             hint = suggest(name, [*wanted, *component.siblings], f"{component.key}.")
             raise Refused(f"Unknown key {component.where(name)}: {component.name} takes no such argument. {hint}")
-        annotation = _annotation(target, wanted[name]) if name in wanted and value is not None else Any
+        # Others' classes often take None without saying so, and a size that is null is left to the data.
+        is_checked = value is not None or (component.is_ours and name not in SIZE_NAMES)
+        annotation = _annotation(target, wanted[name]) if name in wanted and is_checked else Any
+        annotation = list if name == "_args_" else annotation
         try:
             arguments[name] = coerce(value, annotation)
         except Mismatch:
@@ -87,8 +92,7 @@ def with_defaults(component: Component) -> Component:
     paths = {name: str(value) for name, value in checked_arguments(component).items() if isinstance(value, Path)}
     defaults = {name: each.default for name, each in parameters(locate(component)).items()}
     spelled = {name: value for name, value in defaults.items() if isinstance(value, int | float | str | tuple)}
-    is_ours = component.target.startswith("trainer.")
-    return replace(component, args=(spelled if is_ours else {}) | component.args | paths)
+    return replace(component, args=(spelled if component.is_ours else {}) | component.args | paths)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from trainer.config.component import Component
 from trainer.errors import suggest
 
 _SEQUENCES = (tuple, list, abc.Sequence, abc.Iterable)
@@ -68,7 +69,7 @@ def coerce(value: Any, annotation: Any) -> Any:
         return _seconds(value)
     if annotation is Bytes:
         return _bytes(value)
-    if annotation is types.NoneType and value is not None:
+    if annotation in (types.NoneType, Component) and not isinstance(value, annotation):
         raise Mismatch
     return _coerce_scalar(value, annotation) if annotation in tuple(_SCALARS) else value
 
@@ -160,5 +161,5 @@ def describe(annotation: Any) -> str:
     if origin is dict and describe(args[1]):
         return f"a mapping (each value {describe(args[1])})"
     named = {**_SCALARS, types.NoneType: "null", dict: "a mapping", Seconds: "a duration such as 90s, 15m or 2h"}
-    named[Bytes] = "a size such as 512MB"
+    named |= {Bytes: "a size such as 512MB", Component: "a `_target_`"}
     return next((words for kind, words in named.items() if kind is (origin or annotation)), "")

@@ -20,6 +20,10 @@ class Component:
     def name(self) -> str:
         return self.target.rpartition(".")[2]
 
+    @property
+    def is_ours(self) -> bool:
+        return self.target.startswith("trainer.")
+
     def where(self, argument: str) -> str:
         return located(f"{self.key}.{argument}", self.origins)
 

@@ -67,7 +67,7 @@ def read(path: Path) -> ConfigFile:
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise Refused(f"{path} must hold keys and values, such as `seed: 0`.")
         lines = {}
-        for count, (keys, line) in enumerate(_walk(root, ())):
+        for count, (keys, line) in enumerate(_walk(root, ()), start=1):
             if count > MAX_VALUES or len(keys) > MAX_DEPTH:
                 raise Refused(f"{path} is past the limits for a config: {MAX_VALUES:,} values, {MAX_DEPTH} levels.")
             lines[keys] = line

@@ -70,7 +70,7 @@ class _Validator:
             where = located(f"{key}._target_", self.origins)
             raise Refused(f"{where}: expected a dotted name such as nets.Mlp, got {target!r}.")
         arguments = {name: self._argument(value, f"{key}.{name}") for name, value in arguments.items()}
-        return Component(target, arguments, bool(partial), key, self.origins)
+        return Component(target, arguments, self._value(partial, bool, f"{key}._partial_"), key, self.origins)
 
     def _argument(self, value: Any, key: str) -> Any:
         if isinstance(value, dict) and "_target_" in value:

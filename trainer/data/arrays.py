@@ -89,7 +89,8 @@ class Arrays(Source):
         return parts
 
     def _pick(self, arrays: dict[str, NDArray[Any]], where: str, kind: TargetKind) -> _Part:
-        names = self.input if isinstance(self.input, list) else [self.input]
+        if not (names := self.input if isinstance(self.input, list) else [self.input]):
+            raise Refused("data.input needs the name of at least one array.")
         if kind == "unused" and len(arrays) == len(names) == 1:
             arrays = {names[0] or "x": next(iter(arrays.values()))}  # whatever it is called
         inputs = {name or "input": _named(arrays, name, _INPUT_NAMES, "data.input", where) for name in names}

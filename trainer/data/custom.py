@@ -61,8 +61,6 @@ class Custom(Source):
         return Arrays().unlabelled(paths, schema, fitted, request)
 
     def _open(self, component: Component, name: str, request: Request) -> _Own:
-        if not isinstance(component, Component):
-            raise Refused(f"data.{name}: expected a `_target_` that names a Dataset, got {component!r}.")
         function = Component(self.collate, key="data.collate") if isinstance(self.collate, str) else self.collate
         collator = Collator(component.key, build_function(function) if function else None)
 

@@ -93,7 +93,8 @@ def named_inputs(inputs: Any) -> dict[str, Any]:
 
 def _as_pair(sample: Any, what: str) -> tuple[Any, Any]:
     if not isinstance(sample, tuple | list) or len(sample) < 2:
-        raise Refused(f"{what} must give (input, target), but gave {type(sample).__name__}.")
+        advice = " data.collate can name a function that makes that of a list of samples." * (what != "data.collate")
+        raise Refused(f"{what} must give (input, target), but gave {type(sample).__name__}.{advice}")
     return (sample[0], sample[1]) if len(sample) == 2 else (tuple(sample[:-1]), sample[-1])
 
 

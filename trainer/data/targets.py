@@ -30,7 +30,7 @@ def describe_target(values: NDArray[Any], shape: tuple[int | None, ...], kind: T
         return Field(dims, shape, "float32")
     distinct = np.unique(values)
     labels = distinct[distinct != IGNORED] if len(distinct) > 1 else distinct
-    fractional = labels[labels % 1 != 0] if is_float else labels[:0]
+    fractional = labels[(labels % 1 != 0) | (abs(labels) > 2**53)] if is_float else labels[:0]
     if kind in ("classes", "tokens") and len(fractional):
         raise Refused(
             f"{where}: classification needs whole numbers or names, but the target holds {fractional[0]:g}. "

@@ -9,6 +9,8 @@ from trainer.errors import Refused
 from trainer.training.evaluate import evaluate_beside_baseline
 from trainer.training.trained import Trained
 
+_LOADING = ("data.test", "data.batch_size", "data.workers", "data.memory_limit")
+
 
 @dataclass
 class Scored:
@@ -26,6 +28,8 @@ def score(trained: Trained, changed_keys: Collection[str]) -> Scored:
         paths = expand(config.data.test_path, "data.test_path")
         data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.fitted, request)}, {})
         assembly = trained.beside(data)
+    elif reading := [key for key in changed_keys if key.startswith("data.") and not key.startswith(_LOADING)]:
+        raise Refused(f"{reading[0]} says how to read another file, and none is given: trainer eval RUN FILE.")
     else:
         assembly = trained.with_data(check=not any(key.startswith("data.test") for key in changed_keys))
     split = next((name for name in ("test", "val") if name in assembly.data.splits), None)
