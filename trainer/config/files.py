@@ -102,7 +102,8 @@ def read_quickly(path: Path) -> dict[str, Any]:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         text, depth = path.read_bytes()[:MAX_BYTES], 0
-        for event in yaml.parse(text, loader):
+        is_harmless = len(text) < 4_000 and b"*" not in text  # too short to nest dangerously, and with no alias
+        for event in () if is_harmless else yaml.parse(text, loader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
                 return read(path).values

@@ -10,8 +10,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from itertools import count, islice
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count, cycle, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -81,6 +81,9 @@ def prefetch(stream: Iterable[T], ahead: int = 2, process: bool = False) -> Stre
 def collate(samples: Sequence[Any]) -> Any:
     """Stack samples into one nested batch. A field whose first dimension varies becomes a `Padded`."""
     first = samples[0]
+    if isinstance(first, torch.Tensor):
+        with suppress(RuntimeError, TypeError):  # from shapes or types that differ
+            return torch.stack(list(samples))
     if isinstance(first, Mapping):
         if any(sample.keys() != first.keys() for sample in samples):
             raise ValueError(f"the samples do not all have the keys {list(first)}")
@@ -132,12 +135,10 @@ def shuffle(items: Iterable[T], buffer: int, seed: int) -> Stream[T]:
 def interleave(shards: Iterable[Iterable[T]]) -> Stream[T]:
     """One item from each shard in turn, until all are spent."""
     with ExitStack() as stack:
-        turns = deque(stack.enter_context(_opened(shard)) for shard in shards)
-        while turns:
-            shard = turns.popleft()
-            for item in islice(shard, 1):
-                turns.append(shard)
-                yield item
+        turns: Iterator[Iterator[T]] = iter(opened := [stack.enter_context(_opened(shard)) for shard in shards])
+        for left in range(len(opened), 0, -1):
+            turns = cycle(islice(turns, left))  # all but the shard that ended the last round
+            yield from map(next, turns)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Runs as they lie on disk, side by side. Nothing here builds or imports anything that a run names."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,10 +33,10 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
     """Leaves out arguments that differ only because some runs chose a class that lacks them."""
     configs = [run.config for run in runs if run.config]
     keys = dict.fromkeys(key for config in configs for key in config if not key.startswith("run."))
-    varies = {key: len({json.dumps(config.get(key), default=str) for config in configs}) > 1 for key in keys}
+    varies = {key: len({repr(config.get(key)) for config in configs}) > 1 for key in keys}
 
     def matters(key: str) -> bool:
-        present = {json.dumps(config[key], default=str) for config in configs if key in config}
+        present = {repr(config[key]) for config in configs if key in config}
         return varies[key] and (len(present) > 1 or not varies.get(key.rpartition(".")[0]))
 
     return list(filter(matters, keys))
