@@ -244,6 +244,7 @@ def test_light_commands_never_import_torch(arguments, status):
 
 def test_optimizers_and_schedulers_may_be_marked_partial_as_in_hydra(cli):
     scheduler = "schedule._target_=torch.optim.lr_scheduler.ExponentialLR schedule.gamma=0.9"
+    scheduler += " schedule.interval=step"
     plain = cli.fit("plain", "config=blobs.yaml", scheduler)
     marked = cli.fit("marked", "config=blobs.yaml", scheduler, "optim._partial_=true schedule._partial_=true")
     assert_equal_runs(plain, marked)

@@ -134,6 +134,7 @@ def test_odd_overrides_to_other_verbs(cli, files, data):
         ("config=own.yaml data.collate={lr:1}", "expected text or a `_target_`"),
         ("config=blobs.yaml model=mlp model.dropout=null", "expected a number, got null"),
         ("config=blobs.yaml data.input=[]", "at least one array"),
+        ("config=blobs.yaml optim.amsgrad=null", "expected true or false, got null"),
         ("config=blobs.yaml schedule._partial_=x", "expected true or false"),
         ("config=blobs.yaml train.steps=1e30", "at least 1 or null, got 1e+30. That is too large."),
     ],

@@ -1,5 +1,6 @@
 """The same numbers as a hand-written PyTorch loop and as scikit-learn."""
 
+import copy
 import math
 
 import numpy as np
@@ -11,6 +12,10 @@ from sklearn import metrics as sk
 from torch import nn
 
 import trainer
+from trainer.config.component import Component
+from trainer.config.settings import OptimConfig
+from trainer.optim.optimizer import Optimizer
+from trainer.training.speedups import speed_up
 
 WHOLE = "config=blobs.yaml data.val_fraction=0 data.test_fraction=0"
 
@@ -252,3 +257,39 @@ def test_early_stopping_tests_the_best_checkpoint(cli):
     model, (x, y) = nets.Mlp(8, 3), map(torch.from_numpy, np.load("blobs.npz").values())
     model.load_state_dict(Run("run").weights(0))
     assert run.metrics["test/loss"] == pytest.approx(nn.functional.cross_entropy(model(x), y).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.MaxPool2d(3, 2, padding=1, ceil_mode=True), nn.AvgPool2d(2)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_pooling_before_relu_changes_no_value_and_no_gradient(pool, in_place):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(in_place), pool, nn.Flatten())
+    sped_up, images = copy.deepcopy(plain), torch.randn(4, 2, 11, 11).round()
+    speed_up(sped_up, copy.deepcopy(plain), attempt=lambda _: 1 / 0)  # which turns channels-last down
+    assert ("forward" in vars(sped_up)) == isinstance(pool, nn.MaxPool2d) and isinstance(sped_up[1], nn.ReLU)
+    outputs = [model(images) for model in (plain, sped_up)]
+    for output in outputs:
+        output.square().sum().backward()
+    assert torch.equal(*outputs) and torch.equal(plain[0].weight.grad, sped_up[0].weight.grad)
+    plain[0] = sped_up[0] = nn.Identity()
+    for model in (plain, sped_up):
+        model[1].register_forward_hook(lambda layer, inputs, output: output - output.mean())
+    assert torch.equal(plain(images.clone()), sped_up(images.clone()))
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "weight_decay": 0.1}])
+def test_the_direct_call_of_adam_equals_torchs_own_also_past_unused_parameters(name, options):
+    torch.manual_seed(0)
+    theirs = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False))
+    ours = copy.deepcopy(theirs)
+    optimizers = {
+        theirs: getattr(torch.optim, name)(theirs.parameters(), fused=True, **options),
+        ours: Optimizer(ours, OptimConfig(Component(f"torch.optim.{name}", options))),
+    }
+    for step, inputs in enumerate(torch.randn(8, 5, 3)):
+        for model, optimizer in optimizers.items():
+            optimizer.zero_grad()
+            (model[:1] if step in (3, 4) else model)(inputs).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)

@@ -28,7 +28,8 @@ def test_runs_shows_the_keys_that_differ(cli):
     cli("sweep config=blobs.yaml run.dir=runs/c seed=1,2 train.steps=1")
     header, *rows = cli("runs").out.splitlines()
     assert "optim.lr" in header and "seed" not in header and "val/accuracy" in header
-    assert [row.split()[:2] for row in rows] == [["[red]b", "paused"], ["a", "finished"], ["c", "sweep,"]]
+    expected = [["[red]b", "paused"], ["a", "finished"], [], ["run", "status"], ["c", "sweep,"]]
+    assert [row.split()[:2] for row in rows] == expected
     assert "seed" in cli("runs runs/c").out
     assert "no runs" in cli.refused("runs nowhere")
 

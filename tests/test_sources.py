@@ -21,6 +21,7 @@ from trainer.data.augment import DRAWS, Augment
 from trainer.data.order import keys_in_order
 from trainer.data.pictures import Framing, decode_all
 from trainer.data.source import Epoch
+from trainer.data.tokenizer import fit
 from trainer.runner.group import Group
 
 SMALL = "model.width=16 model.depth=1 model.heads=2 model.dropout=0"
@@ -272,3 +273,23 @@ def test_arrays_are_predicted_and_scored_from_files(cli):
     assert json.loads(Path("scores.json").read_text())["test/accuracy"] == right
     assert "does not take seed" in cli.refused("eval run seed=1")
     assert "belongs to the run" in cli.refused("eval run out=run/result.json")
+
+
+def test_labels_in_a_table_of_texts_match_whatever_their_case(cli):
+    rows = [[f"day {index} was so {word}", word] for index in range(20) for word in ("fine", "Grim")]
+    write_csv("clean.csv", rows, ["text", "mood"])
+    write_csv("typed.csv", [*rows[:2], *([text, mood.upper()] for text, mood in rows[2:])], ["text", "mood"])
+    fit = "config=text data.target=mood train.steps=4"
+    clean = cli.fit("clean", fit, "data.path=clean.csv")
+    typed = cli.fit("typed", fit, "data.path=typed.csv train.stop_at=2")
+    cli("resume typed")
+    assert_equal_runs(clean, typed)
+    assert typed.record["schema"]["target"]["classes"] == ["Grim", "fine"]
+
+
+@pytest.mark.parametrize("path", ["letters", "letters/glad/0.txt data.context=2 data.val_fraction=0"])
+def test_an_edited_tokenizer_file_is_read_again(cli, path):
+    write_documents("letters")
+    for size in (260, 262):
+        Path("mine.json").write_text(json.dumps(fit("bpe", size, ["so fine so grim " * 9])["subwords"]))
+        assert f"{size} tokens" in cli(f"check config=text data.path={path} data.tokenizer=mine.json").out

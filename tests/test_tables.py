@@ -17,9 +17,16 @@ from hypothesis import strategies as st
 from samples import HEADER, people, read_csv, write_csv
 from sklearn import metrics as sk
 
+from trainer.data.table.cells import as_text
+from trainer.data.table.layout import Format
+from trainer.data.table.shards import Shards
 from trainer.data.table.spellings import READERS
 
 TABLE = "config=table data.path=t.csv data.target=outcome train.steps=6"
+
+JSON_VALUES = st.sampled_from(
+    [None, True, 7, -2.5, 3.0, -0.0, 1e-7, 10**15, 10**25, "", " é ", "2020-01-02", "{", [1], {"k": 1}]
+)
 
 
 def spelling(number=str, date=str, missing="", truth=str):
@@ -313,3 +320,25 @@ def test_a_config_file_may_name_columns_by_position(cli):
 def test_a_column_name_is_taken_literally(cli):
     write_csv("t.csv", [[n % 5, n % 2] for n in range(30)], ["a", "[b], C6H6(GT) ${x}"])
     assert "[b], C6H6(GT) ${x}" in cli("fit", TABLE, ["data.target=[b], C6H6(GT) ${x}"]).out
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), JSON_VALUES), min_size=1, max_size=6).filter(any))
+def test_json_lines_read_as_the_json_module_reads_them(tmp_path_factory, records):
+    path = tmp_path_factory.mktemp("json") / "t.jsonl"
+    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+    table = Shards([path], Format(), ())
+    read = [row for chunk in table.chunks(table.names) for row in zip(*(c.to_pylist() for c in chunk), strict=True)]
+    spelt = [tuple(as_text(each.get(name)).strip() for name in table.names) for each in records]
+    assert read == [row for row in spelt if any(row)]
+
+
+def test_a_table_too_large_to_keep_is_read_again_to_the_same_end(cli):
+    write_csv("t.csv", people())
+    kept = cli.fit("kept", TABLE)
+    assert_equal_runs(kept, cli.fit("again", TABLE, "data.memory_limit=1KB", env={"TRAINER_CACHE": "other"}))
+
+
+def test_long_cells_do_not_make_large_chunks(tmp_path):
+    write_csv(tmp_path / "t.csv", [[index, "word " * 10_000] for index in range(3_000)], ["y", "text"])
+    sizes = [chunk[0].nbytes for chunk in Shards([tmp_path / "t.csv"], Format(), ["y"]).chunks(["text"])]
+    assert sum(sizes) > 140e6 and max(sizes) < 80e6

@@ -25,6 +25,7 @@ class Field:
     mean: tuple[float, ...] = ()  # over the training split: of each value, or the share of each class
     scale: tuple[float, ...] = ()  # standard deviations, where the model is to work in those and not in raw units
     bins: tuple[tuple[float, ...], ...] = ()  # for each of `columns`, edges that divide its training values evenly
+    comes_padded: bool = False  # by the user's own collate function, so that we have no mask to give
 
     def admits(self, shape: Sequence[int | None]) -> bool:
         pairs = zip(self.shape, shape, strict=False)
@@ -41,6 +42,10 @@ class Field:
     @property
     def is_variable(self) -> bool:
         return None in self.shape
+
+    @property
+    def has_mask(self) -> bool:
+        return self.is_variable and not self.comes_padded
 
     @property
     def numel(self) -> int | None:

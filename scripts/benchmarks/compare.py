@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -22,30 +25,40 @@ class Timing(NamedTuple):
     accuracy: float | None
 
 
-def time_once(command, folder, repeat=0):
+def time_once(command, folder, repeat=0, most_seconds=None):
     shutil.rmtree(folder / "out", ignore_errors=True)
-    return time_command(command.replace("{repeat}", str(repeat)), folder)
+    return time_command(command.replace("{repeat}", str(repeat)), folder, most_seconds)
 
 
-def time_command(command, folder):
+def time_command(command, folder, most_seconds=None):
     """With the cache, and whatever else earlier commands left, in the folder's `out`."""
     out, words = folder / "out", [sys.executable, *command.split()]
     out.mkdir(exist_ok=True)
     with (out / "log").open("w") as log:
         started = time.perf_counter()
-        process = subprocess.Popen(
-            words, cwd=folder, stdout=log, stderr=log, env=os.environ | {"TRAINER_CACHE": str(out / "cache")}
-        )
+        environment = os.environ | {"TRAINER_CACHE": str(out / "cache")}
+        process = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log, env=environment, process_group=0)
+        patience = threading.Timer(most_seconds or 86_400, os.killpg, [process.pid, signal.SIGKILL])
+        patience.start()
         _, status, usage = os.wait4(process.pid, 0)
+        patience.cancel()
         seconds = time.perf_counter() - started
+    if most_seconds and seconds >= most_seconds:
+        return Timing(math.inf, 0, None)
     printed = (out / "log").read_text()
     if status:
         sys.exit(f"{command} failed:\n{printed}")
     scores = [json.loads(path.read_text())["metrics"].get("test/accuracy") for path in out.glob("**/result.json")]
-    scores = list(filter(None, scores)) or [
-        float(each) for each in re.findall(r"^accuracy (\S+)$", printed, re.MULTILINE)
-    ]
+    scores = list(filter(None, scores)) or list(map(float, re.findall(r"^accuracy (\S+)$", printed, re.MULTILINE)))
     return Timing(seconds, usage.ru_maxrss / 1024, max(scores, default=None))
+
+
+def fastest_of(commands, folder):
+    """Each is given up once it has taken longer than the best before it."""
+    seconds = {}
+    for command in commands if len(commands) > 1 else ():
+        seconds[command] = time_once(command, folder, most_seconds=min(seconds.values(), default=None)).seconds
+    return min(seconds, key=seconds.get, default=commands[0])
 
 
 def compare(name, repeats):
@@ -53,10 +66,7 @@ def compare(name, repeats):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         prepare(folder)
-        fastest = {
-            side: commands[0] if len(commands) == 1 else min(commands, key=lambda each: time_once(each, folder).seconds)
-            for side, commands in sides.items()
-        }
+        fastest = {side: fastest_of(commands, folder) for side, commands in sides.items()}
         rounds = [
             {side: time_once(each, folder, repeat) for side, each in fastest.items()} for repeat in range(repeats)
         ]

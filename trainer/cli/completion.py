@@ -110,6 +110,7 @@ def _arguments(slot: str, before: list[str]) -> dict[str, Any]:
     """Of the user's own class, only those that the config sets: a press of Tab must run none of their code."""
     chooses = ("config=", f"{slot}=", f"{slot}._target_=")
     node = compose([overrides.parse(each) for each in before if each.startswith(chooses)]).get((slot,))
+    node = node if isinstance(node, dict) else {}
     component = Component(str(node.get("_target_")))
     wanted = parameters(locate(component)) if is_stock(component) else {}
     filled_in = ("schema", "params")
@@ -126,6 +127,6 @@ def _files(beginning: str) -> list[str]:
     name = os.path.basename(beginning)
     folder = beginning.removesuffix(name)
     with suppress(OSError):
-        found = [each for each in Path(folder).expanduser().iterdir() if each.name.startswith(name)]
+        found = [each for each in Path(os.path.expanduser(folder)).iterdir() if each.name.startswith(name)]
         return [folder + each.name + "/" * each.is_dir() for each in found if name or not each.name.startswith(".")]
     return []

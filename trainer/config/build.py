@@ -67,12 +67,13 @@ def expect(component: Component, built: Any, kind: Any, description: str) -> Any
 def checked_arguments(component: Component) -> dict[str, Any]:
     target = locate(component)
     wanted, arguments = parameters(target), {}
+    is_well_annotated = component.is_ours or component.target.startswith("torch.optim.")
     for name, value in component.args.items():
         if name not in wanted and name != "_args_" and not _takes_any_keyword(target):
             hint = suggest(name, [*wanted, *component.siblings], f"{component.key}.")
             raise Refused(f"Unknown key {component.where(name)}: {component.name} takes no such argument. {hint}")
-        # Others' classes often take None without saying so, and a size that is null is left to the data.
-        is_checked = value is not None or (component.is_ours and name not in SIZE_NAMES)
+        # Users' classes often take None without saying so, and a size that is null is left to the data.
+        is_checked = value is not None or (is_well_annotated and name not in SIZE_NAMES)
         annotation = _annotation(target, wanted[name]) if name in wanted and is_checked else Any
         annotation = list if name == "_args_" else annotation
         try:
@@ -95,7 +96,6 @@ def with_defaults(component: Component) -> Component:
     return replace(component, args=(spelled if component.is_ours else {}) | component.args | paths)
 
 
-@functools.cache
 def parameters(target: Any) -> dict[str, Parameter]:
     """The arguments that can be given by name, with those that a class passes on to its parents as `**kwargs`."""
     found: dict[str, Parameter] = {}
@@ -115,7 +115,7 @@ def _signatures(target: Any) -> list[inspect.Signature]:
     )
     signatures: list[inspect.Signature] = []
     for function in functions:
-        if function is object.__init__ or function.__qualname__ == "Module.__init__":
+        if function is object.__init__ or getattr(function, "__qualname__", "") == "Module.__init__":
             return signatures or [inspect.Signature()]
         try:
             signatures.append(inspect.signature(functools.partial(function, None) if is_class else function))
@@ -159,9 +159,15 @@ def _refuse_unlike_defaults(component: Component, wanted: dict[str, Parameter]) 
 def _build_nested(value: Any, parameter: Parameter | None) -> Any:
     if isinstance(value, Component):
         # An argument declared as a Component is built by the class that takes it.
-        return value if "config.component.Component" in str(parameter) else build(value)
+        return value if "config.component.Component" in str(parameter) else _build_or_take(value)
     if isinstance(value, dict):
         return {name: _build_nested(child, parameter) for name, child in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(_build_nested(child, parameter) for child in value)
     return value
+
+
+def _build_or_take(component: Component) -> Any:
+    """An object that is already built, such as a transform at the top of a module, stands for itself."""
+    target = locate(component)
+    return build(component) if hasattr(target, "__qualname__") or component.args else target

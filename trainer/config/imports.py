@@ -33,6 +33,9 @@ def locate(component: Component) -> Any:
             continue
         try:
             found = importlib.import_module(name)
+        except SystemExit:
+            advice = 'Put its script, argument parsing included, under `if __name__ == "__main__":`.'
+            raise Refused(f"{where}: {name} exits when it is imported. {advice}") from None
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise  # an import inside the user's module

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from trainer.data import array_files, cache, files
 from trainer.data.batch import Batch
 from trainer.data.gathered import ArraySplit, arrange, as_tensor, present
+from trainer.data.samples import with_mask
 from trainer.data.source import Data, Inputs, Request, Source, Split, TargetKind
 from trainer.data.splitting import Holdout
 from trainer.data.targets import describe_target, encode_target, with_statistics
@@ -29,6 +30,7 @@ class _Part:
     where: str
     inputs: dict[str, NDArray[Any]]
     target: NDArray[Any]
+    masks: dict[str, NDArray[Any]]
 
 
 @dataclass
@@ -65,12 +67,13 @@ class Arrays(Source):
         inputs = _check_inputs(part.inputs, schema, part.where)
         stride = max(1, 2**22 // sum(array[0].size for array in inputs.values()))
         for start in range(0, len(part.target), stride):
-            pieces = [
-                present(as_tensor(inputs[name][start : start + stride].copy()), field, torch.float32)
-                for name, field in schema.inputs.items()
-            ]
+            rows, pieces = np.s_[start : start + stride], []
+            for name, field in schema.inputs.items():
+                piece = present(as_tensor(inputs[name][rows].copy()), field, torch.float32)
+                masks = {key: mask[rows] for key, mask in part.masks.items() if field.has_mask}
+                pieces.append(with_mask(piece, name, masks))
             cache.release(inputs.values())
-            yield Inputs(Batch(arrange(pieces, schema), None, len(pieces[0])), {})
+            yield Inputs(Batch(arrange(pieces, schema), None, len(piece)), {})
 
     def paths(self, request: Request) -> dict[str, list[Path]]:
         return files.split_paths(request.config)
@@ -91,8 +94,9 @@ class Arrays(Source):
     def _pick(self, arrays: dict[str, NDArray[Any]], where: str, kind: TargetKind) -> _Part:
         if not (names := self.input if isinstance(self.input, list) else [self.input]):
             raise Refused("data.input needs the name of at least one array.")
-        if kind == "unused" and len(arrays) == len(names) == 1:
-            arrays = {names[0] or "x": next(iter(arrays.values()))}  # whatever it is called
+        masks = {name: array for name, array in arrays.items() if name.endswith("mask") and name not in names}
+        if kind == "unused" and len(arrays) - len(masks) == len(names) == 1:
+            arrays = {names[0] or "x": arrays[min(arrays.keys() - masks.keys())]}  # whatever it is called
         inputs = {name or "input": _named(arrays, name, _INPUT_NAMES, "data.input", where) for name in names}
         first = next(iter(inputs.values()))
         if kind == "unused":
@@ -105,7 +109,7 @@ class Arrays(Source):
             raise Refused(f"{where}: each array needs one row for every sample, and at least one, but {found}.")
         _check_finite(target, "the target", where)
         inputs = {name: array[:, None] if array.ndim == 1 else array for name, array in inputs.items()}
-        return _Part(where, inputs, target)
+        return _Part(where, inputs, target, masks)
 
     def _describe(self, part: _Part, kind: TargetKind) -> Schema:
         inputs = {name: _describe_input(array) for name, array in part.inputs.items()}
@@ -136,6 +140,7 @@ def _check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -
         if array.dtype.kind not in "fiub" or array.size == 0:
             raise Refused(f"{where}: {name} must hold numbers, but it is {array.dtype} {list(array.shape)}.")
         checked[name] = array[:, None] if (1, *array.shape[1:]) == field.shape else array
+        checked[name] = array[:, 0] if (array.shape[1:], field.shape) == ((1,), ()) else checked[name]
         found = _describe_input(checked[name])
         same_type = found.divisor == field.divisor and (field.dtype == "float32" or found.dtype == field.dtype)
         if not same_type or not field.admits(found.shape):

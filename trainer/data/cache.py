@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from trainer import disk
 
 Arrays = dict[str, NDArray[Any]]
-VERSION = 2  # of the entries' content. An entry of another version is rebuilt in its place.
+VERSION = 2
 
 
 @dataclass
@@ -54,8 +54,7 @@ def folder() -> Path:
 
 def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any]) -> Entry:
     """What `decode` writes. A source's `name` and `options` keep one entry, replaced when its `content` changes."""
-    key = hashlib.sha256(json.dumps([name, options], default=str).encode()).hexdigest()[:24]
-    content = f"{VERSION} {content}"
+    key = hashlib.sha256(json.dumps([VERSION, name, options], default=str).encode()).hexdigest()[:24]
     with disk.writing(folder(), "TRAINER_CACHE moves the cache."):
         try:
             with _locked(folder() / f"entry-{key}") as path:

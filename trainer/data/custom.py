@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
@@ -15,11 +16,13 @@ from trainer.config.component import Component
 from trainer.data import files
 from trainer.data.arrays import Arrays
 from trainer.data.batch import Batch, Padded, leaves
+from trainer.data.gathered import ArraySplit, as_tensor
 from trainer.data.indexed import IndexedSplit
-from trainer.data.samples import Collator, named_inputs
+from trainer.data.samples import Collator, may_be_padded, named_inputs
 from trainer.data.source import Data, Inputs, Request, Source, Split
 from trainer.data.splitting import Holdout
 from trainer.data.streamed import StreamedSplit
+from trainer.data.streams import buffered_collate
 from trainer.data.targets import IGNORED, MAX_CLASSES, describe_target
 from trainer.errors import Refused
 from trainer.schema import Field, Schema, name_dims
@@ -54,15 +57,36 @@ class Custom(Source):
         return Data(schema, splits, fingerprints)
 
     def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
-        return Arrays(list(schema.inputs) if schema.call != "single" else None).labelled(paths, schema, fitted, request)
+        """Arrays that hold what the dataset would give, if that can be told without a mask."""
+        advice = "To score another dataset, give data.test._target_ and its arguments."
+        arrays = Arrays(list(schema.inputs) if schema.call != "single" else None)
+        try:
+            split = arrays.labelled(paths, schema, fitted, request)
+        except Refused as refusal:
+            raise Refused(f"{refusal}\n{advice}") from None
+        assert isinstance(split, ArraySplit)
+        for array, field in zip(split.arrays, schema.inputs.values(), strict=False):
+            if field.has_mask and may_be_padded(as_tensor(array[:, -1:])):
+                raise Refused(f"Some rows of {paths[0]} end in zeros, which may be padding. {advice}")
+        return split
 
     def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
         """Arrays that hold what the dataset would give."""
         return Arrays().unlabelled(paths, schema, fitted, request)
 
-    def _open(self, component: Component, name: str, request: Request) -> _Own:
+    def from_dataset(self, dataset: Any, schema: Schema, request: Request, dtype: torch.dtype) -> Iterator[Any]:
+        collator, is_stream = self._collator("the dataset"), isinstance(dataset, IterableDataset)
+        samples = dataset if is_stream else map(dataset.__getitem__, range(len(dataset)))
+        for numbered in buffered_collate(enumerate(samples), request.config.batch_size, ahead=0, collate=list):
+            names, group = zip(*numbered, strict=True)
+            yield collator.conform(list(group), names, replace(schema, target=None), dtype).input
+
+    def _collator(self, key: str) -> Collator:
         function = Component(self.collate, key="data.collate") if isinstance(self.collate, str) else self.collate
-        collator = Collator(component.key, build_function(function) if function else None)
+        return Collator(key, build_function(function) if function else None)
+
+    def _open(self, component: Component, name: str, request: Request) -> _Own:
+        collator = self._collator(component.key)
 
         def build_dataset() -> Any:
             seed_everything(derive(request.seed, component.key))
@@ -78,6 +102,9 @@ class Custom(Source):
     def _describe(self, train: _Own, probe: Batch, request: Request) -> Schema:
         values = named_inputs(probe.input)
         inputs = {name: self._describe_input(value) for name, value in values.items()}
+        if self.collate:  # which may pad, as shows in batches of other samples
+            for count in (2, _REREAD):
+                inputs = _loosened(inputs, named_inputs(_probe(train, count, request.seed).input))
         is_keyword = isinstance(probe.input, Mapping)
         call: Any = "keyword" if is_keyword else "single" if list(values) == ["input"] else "positional"
         return Schema(inputs, self._describe_target(train, probe, request), call)
@@ -138,6 +165,17 @@ def _probe(split: _Own, count: int, seed: int) -> Batch:
         raise Refused(f"{split.collator.key} has no samples.{advice}")
     seed_everything(seed)
     return split.collator.collate(samples, names)
+
+
+def _loosened(fields: dict[str, Field], batch: dict[str, Any]) -> dict[str, Field]:
+    """With a first dimension of any length for each field in which this batch has another."""
+    loosened = dict(fields)
+    for name, field in fields.items():
+        shape = getattr(batch.get(name), "shape", ())[1:]
+        if shape and not field.is_variable and not field.admits(shape) and shape[1:] == field.shape[1:]:
+            dims, sizes = ("length", *field.dims[1:]), (None, *field.shape[1:])
+            loosened[name] = replace(field, dims=dims, shape=sizes, comes_padded=True)
+    return loosened
 
 
 def _labels(target: Any) -> np.ndarray | None:

@@ -59,11 +59,11 @@ class Documents(LabelledSource):
         context = self.context or (request.fitted or {}).get("context", 256)
 
         def learn(_: cache.Writer) -> dict[str, Any]:
-            items = [train.items[row] for row in np.random.default_rng(0).permutation(rows)]
-            return tokenizer.fit(kind, self.vocab_size, self._texts(train.paths[0], items, _LONGEST_TOKEN * context))
+            shuffled = replace(train, items=[train.items[row] for row in np.random.default_rng(0).permutation(rows)])
+            return tokenizer.fit(kind, self.vocab_size, self._texts(shuffled, _LONGEST_TOKEN * context))
 
         if not (fitted := request.fitted):
-            options = [train.paths, asdict(self), kind, hashlib.sha256(rows.tobytes()).hexdigest()]
+            options = [train.paths, asdict(self), tokenizer.identity(kind), hashlib.sha256(rows.tobytes()).hexdigest()]
             fitted = cache.cached(abridge(train.paths, 2), options, _content(train), learn).notes
         field = Field(("length",), (None,), "int64", vocab_size=tokenizer.restore(fitted).size)
         return fitted | {"context": context, "column": train.column}, field
@@ -71,7 +71,7 @@ class Documents(LabelledSource):
     def decode(self, found: Labelled, fitted: Any, request: Request) -> cache.Entry:
         def decode(writer: cache.Writer) -> dict[str, Any]:
             restored, content, cut = tokenizer.restore(fitted), hashlib.sha256(found.labels.tobytes()), 0
-            for texts in _in_groups(self._texts(found.paths[0], found.items, _CHARACTERS_READ)):
+            for texts in _in_groups(self._texts(found, _CHARACTERS_READ)):
                 content.update(json.dumps(texts).encode())
                 tokens, spans, too_long = _encoded(texts, restored, fitted["context"])
                 writer.append("spans", spans + writer.length("tokens"))
@@ -101,15 +101,15 @@ class Documents(LabelledSource):
                 batch = Batch(_padded(*_encoded(group, restored, context)[:2]), None, len(group))
                 yield Inputs(batch, {"text" if is_table else "path": names})
 
-    def _texts(self, listed_in: Path, items: list[str], most: int) -> Iterator[str]:
-        return iter(items) if listed_in.is_file() else (self._read(item, most) for item in items)
+    def _texts(self, found: Labelled, most: int) -> Iterator[str]:
+        return iter(found.items) if found.is_in_table else (self._read(item, most) for item in found.items)
 
     def _read(self, path: str, most: int) -> str:
         return text_files.beginning(Path(path), self.encoding, _CHARACTERS_READ).strip()[:most]
 
 
 def _content(found: Labelled) -> str:
-    return files.digest(found.paths) if found.paths[0].is_file() else found.stamp()
+    return files.digest(found.paths) if found.is_in_table else found.stamp()
 
 
 def _in_groups(items: Iterable[str], ahead: int = 1) -> Iterator[list[str]]:

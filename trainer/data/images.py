@@ -69,7 +69,7 @@ class Images(Augment, LabelledSource):
         if paths[0].is_file() and not files.is_table(paths[0]):
             raise Refused(f"{paths[0]} is neither a table of paths nor a folder with a folder for each class.")
         found = super().find(paths, request)
-        if paths[0].is_file():
+        if found.is_in_table:
             return replace(found, items=_from_table_or_here(found.items, paths[0]))
         # Among photos gathered from the web, the odd GIF is a site's "image not found".
         is_gif = np.array([path.lower().endswith(".gif") for path in found.items])
@@ -86,7 +86,7 @@ class Images(Augment, LabelledSource):
     def decode(self, found: Labelled, fitted: Any, request: Request) -> cache.Entry:
         def decode(writer: cache.Writer) -> dict[str, str]:
             content = hashlib.sha256(found.labels.tobytes())
-            for images, digest in pictures.decode_all(found.items, Framing(**fitted), request.workers):
+            for images, digest in pictures.decode_all(found.items, Framing.within(fitted), request.workers):
                 writer.append("images", images)
                 content.update(digest)
                 request.progress("Decoding images", writer.length("images"), len(found.items))
@@ -105,7 +105,7 @@ class Images(Augment, LabelledSource):
         if not names:
             raise Refused(f"There are no images in {abridge(paths)}.")
         done = 0
-        for images, _ in pictures.decode_all(names, Framing(**fitted), request.workers):
+        for images, _ in pictures.decode_all(names, Framing.within(fitted), request.workers):
             batch = Batch(present(as_tensor(images), schema.input, torch.float32), None, len(images))
             yield Inputs(batch, {"path": names[done : done + batch.size]})
             done += batch.size

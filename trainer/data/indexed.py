@@ -42,7 +42,7 @@ class IndexedSplit(Split):
                 return Step(EMPTY, keys.sizes, keys.last)
             samples = self.fetch(indices, epoch.seed, epoch.number)
             seed_everything(derive(epoch.seed, "collate", epoch.number, indices[0]))
-            return Step(self.collator.conform(samples, indices, epoch), keys.sizes, keys.last)
+            return Step(self.collator.conform(samples, indices, epoch.schema, epoch.dtype), keys.sizes, keys.last)
 
         with closing(pmap(load, keys_in_order(self.size, epoch), self._workers(epoch), processes=True)) as steps:
             yield from steps

@@ -25,6 +25,10 @@ class Labelled:
     labels: np.ndarray  # names, or numbers
     column: str | None = None  # the heading of the items, in a table that has one
 
+    @property
+    def is_in_table(self) -> bool:
+        return self.paths[0].is_file()
+
     def only(self, kept: np.ndarray) -> "Labelled":
         return replace(self, items=list(compress(self.items, kept)), labels=self.labels[kept])
 

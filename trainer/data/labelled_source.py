@@ -45,14 +45,20 @@ class LabelledSource(Format, Source):
     def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split: ...
 
     def load(self, request: Request) -> Data:
-        paths = self.split_paths(request)
+        return self.load_labelled(self.split_paths(request), request)
+
+    def load_labelled(self, paths: dict[str, list[Path]], request: Request) -> Data:
         found = {split: self.find(each, request) for split, each in paths.items()}
-        target = describe_target(found["train"].labels, (), request.target_kind, "data.path")
-        labels = {split: encode_target(each.labels, target, abridge(each.paths)) for split, each in found.items()}
+        # A run of format 1 took each spelling for a class, and must go on with those.
+        joins_spellings = not request.fitted or request.fitted.get("joins_spellings", False)
+        spelt = _respelt(found["train"], ()) if joins_spellings else found["train"].labels
+        target = describe_target(spelt, (), request.target_kind, "data.path")
+        labels = {split: _encoded(each, target) for split, each in found.items()}
         holdout, label_of = Holdout.of(request.config, set(paths), val=0.1, test=0.1), labels["train"].__getitem__
         rows = holdout.random(len(labels["train"]), request.seed, label_of if target.classes else None)
 
         fitted, field = self.fit(found["train"], rows["train"], request)
+        fitted = fitted | {"joins_spellings": joins_spellings}
         schema = Schema({"input": field}, with_statistics(target, label_of, rows["train"]))
         decoded = {split: self.decode(each, fitted, request) for split, each in found.items()}
         splits = {split: self.as_split(decoded[split], labels[split]) for split in found}
@@ -66,7 +72,7 @@ class LabelledSource(Format, Source):
     def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
         assert schema.target
         found = self.find(paths, request)
-        labels = encode_target(found.labels, schema.target, abridge(paths))
+        labels = _encoded(found, schema.target)
         return self.as_split(self.decode(found, fitted, request), labels)
 
     def split_paths(self, request: Request) -> dict[str, list[Path]]:
@@ -81,3 +87,16 @@ class LabelledSource(Format, Source):
         from trainer.data.table.listing import Listing  # Arrow takes a while to import, and folders need none of it
 
         return Listing(paths, self, self.column, self.target, self.likeness)
+
+
+def _encoded(found: Labelled, target: Field) -> np.ndarray:
+    return encode_target(_respelt(found, target.classes or ()), target, abridge(found.paths))
+
+
+def _respelt(found: Labelled, known: Sequence[Any]) -> np.ndarray:
+    """Labels that people typed into a table. Folders are told apart as the file system does."""
+    if found.labels.dtype.kind != "U" or not found.is_in_table:
+        return found.labels
+    from trainer.data.table.listing import in_one_spelling
+
+    return in_one_spelling(found.labels, known)

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from trainer.data.batch import Batch, Padded, floats_as
 from trainer.data.gathered import arrange
-from trainer.data.source import Epoch
 from trainer.data.streams import collate
 from trainer.data.targets import encode_classes
 from trainer.errors import Refused, TrainerError, portable
-from trainer.schema import Field
+from trainer.schema import Field, Schema
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,13 @@ class Collator:
             samples = [(0, sample[-1]) if type(sample) is tuple and len(sample) > 1 else sample for sample in samples]
         return self.collate(samples, names).target
 
-    def conform(self, samples: list[Any], names: Sequence[int], epoch: Epoch) -> Batch:
+    def conform(self, samples: list[Any], names: Sequence[int], schema: Schema, dtype: torch.dtype) -> Batch:
         try:
-            return self._conform(self.collate(samples, names), epoch)
+            return self._conform(self.collate(samples, names), schema, dtype)
         except _Misfit as misfit:
             for sample, name in zip(samples, names, strict=True):
                 try:
-                    self._conform(self.collate([sample], [name]), epoch)
+                    self._conform(self.collate([sample], [name]), schema, dtype)
                 except _Misfit as own:
                     raise Refused(f"Sample {name} of {self.key}: {own}") from None
             raise Refused(f"The batch with sample {names[0]} of {self.key}: {misfit}") from None
@@ -64,8 +63,8 @@ class Collator:
         except (ValueError, TypeError, RuntimeError, AttributeError) as error:
             raise _Misfit(f"cannot be stacked: {error}. Set data.collate to batch such samples yourself.") from None
 
-    def _conform(self, batch: Batch, epoch: Epoch) -> Batch:
-        schema, target = epoch.schema, batch.target
+    def _conform(self, batch: Batch, schema: Schema, dtype: torch.dtype) -> Batch:
+        target = batch.target
         if self.function is None:
             found = named_inputs(batch.input)
             if found.keys() != schema.inputs.keys():
@@ -75,8 +74,8 @@ class Collator:
             target = torch.from_numpy(encode_classes(np.array(target), schema.target.classes, self.key))
         if schema.target and isinstance(target, Tensor | Padded):
             target = _fit(target, schema.target, "the target") if self.function is None else target
-            target = _cast_target(target, schema.target, epoch.dtype)
-        return Batch(floats_as(epoch.dtype, batch.input), target, batch.size)
+            target = _cast_target(target, schema.target, dtype)
+        return Batch(floats_as(dtype, batch.input), target, batch.size)
 
 
 class _Misfit(Refused):
@@ -89,6 +88,21 @@ def named_inputs(inputs: Any) -> dict[str, Any]:
     if isinstance(inputs, tuple) and not isinstance(inputs, Padded):
         return {f"input{index}": value for index, value in enumerate(inputs)}
     return {"input": inputs}
+
+
+def with_mask(values: Any, name: str, others: Mapping[str, Any]) -> Any:
+    """Padded sequences with the `mask` or `NAME_mask` that came beside them, if one did."""
+    mask = others.get(f"{name}_mask", others.get("mask"))
+    if mask is None or not isinstance(values, Tensor):
+        return values
+    mask = torch.from_numpy(np.array(mask)) != 0
+    if mask.shape != values.shape[:2] or bool((mask[:, 1:] > mask[:, :-1]).any()):
+        raise Refused(f"The mask of {name} must have the shape {list(values.shape[:2])}, and padding must come last.")
+    return Padded(values, mask)
+
+
+def may_be_padded(values: Any) -> bool:
+    return isinstance(values, Tensor) and bool((values[:, -1:] == 0).flatten(1).all(1).any())
 
 
 def _as_pair(sample: Any, what: str) -> tuple[Any, Any]:

@@ -129,3 +129,7 @@ class Source(ABC):
     def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
         """Files to predict, a piece at a time."""
         raise Refused(f"{type(self).__name__} cannot predict files.")
+
+    def from_dataset(self, dataset: Any, schema: Schema, request: Request, dtype: torch.dtype) -> Iterator[Any]:
+        """The inputs of a torch Dataset, a batch at a time."""
+        raise Refused("Only a run that was trained with data=custom takes a Dataset.")

@@ -127,7 +127,8 @@ class StreamedSplit(Split):
         def collate(samples: list[Any]) -> tuple[int, Batch]:
             if position < mark["samples"]:  # replaying up to the mark
                 return len(samples), EMPTY
-            return len(samples), self.collator.conform(samples, range(position, position + len(samples)), epoch)
+            names = range(position, position + len(samples))
+            return len(samples), self.collator.conform(samples, names, epoch.schema, epoch.dtype)
 
         batches = buffered_collate(self._samples(dataset, position), batch_size, ahead=0, collate=collate)
         held = None

@@ -1,7 +1,6 @@
 """`data=text`: running text for a language model or, where the texts have labels, documents."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +41,12 @@ class WindowSplit(GatheredSplit):
 
 class Text(Documents):
     def load(self, request: Request) -> Data:
-        paths = self.split_paths(replace(request, notice=lambda _: None))
+        paths = self.split_paths(request)
         first, may_be_classes = paths["train"][0], request.target_kind != "tokens"
         has_classes = may_be_classes and first.is_dir() and len(labelled_files.by_class(first, self.suffixes)) > 1
         if has_classes or self.target is not None or files.is_table(first):
-            return super().load(request)
-        sources = {split: text_files.find(each) for split, each in self.split_paths(request).items()}
+            return self.load_labelled(paths, request)
+        sources = {split: text_files.find(each) for split, each in paths.items()}
         spans, fitted = self._survey(sources["train"], Holdout.of(request.config, set(paths), val=0.1, test=0), request)
         sequence = Field(("length",), (fitted["context"],), "int64", vocab_size=tokenizer.restore(fitted).size)
         schema = Schema({"input": sequence}, sequence)
@@ -73,7 +72,15 @@ class Text(Documents):
             texts = text_files.pieces(train, self.encoding, *spans["train"])
             return spans, None if request.fitted else tokenizer.fit(kind, self.vocab_size, texts)
 
-        options = [train, "survey", kind, self.vocab_size, self.encoding, holdout, bool(request.fitted)]
+        options = [
+            train,
+            "survey",
+            tokenizer.identity(kind),
+            self.vocab_size,
+            self.encoding,
+            holdout,
+            bool(request.fitted),
+        ]
         spans, learnt = cache.cached(abridge(train, 2), options, files.digest(train), survey).notes
         fitted = request.fitted or learnt
         return spans, fitted | {"context": self.context or fitted.get("context", 64)}

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer import disk
-from trainer.data import pretrained
+from trainer.data import files, pretrained
 from trainer.errors import Refused
 
 Tokens = NDArray[np.integer]
@@ -67,6 +67,12 @@ def restore(saved: dict[str, Any]) -> Tokenizer:
     return Characters(saved["characters"]) if "characters" in saved else Subwords(saved["subwords"])
 
 
+def identity(kind: str) -> str:
+    """For a cache: the kind or, where that is a file or folder, its content."""
+    file = Path(kind, "tokenizer.json") if Path(kind).is_dir() else Path(kind)
+    return files.digest([file]) if file.is_file() else kind
+
+
 def digest(saved: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(saved, sort_keys=True).encode()).hexdigest()
 
@@ -97,6 +103,7 @@ def _learn_byte_pairs(vocab_size: int, texts: Iterable[str]) -> dict[str, Any]:
                 return
 
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    learner.normalizer = tokenizers.normalizers.NFC()
     learner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     learner.decoder = tokenizers.decoders.ByteLevel()
     every_byte = tokenizers.pre_tokenizers.ByteLevel.alphabet()

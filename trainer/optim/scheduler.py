@@ -15,6 +15,8 @@ from trainer.errors import Refused
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Plateau
 
+_BY_STEP = ("OneCycleLR", "CyclicLR")  # torch documents its other schedulers as stepping once an epoch
+
 
 @dataclass(frozen=True)
 class Length:
@@ -81,7 +83,7 @@ class TorchScheduler(Scheduler):
         self.optimizer = optimizer
         self.by_epoch = config.interval == "epoch"
         offered: dict[str, Any] = {"mode": "max" if higher_is_better else "min"} if "Plateau" in component.name else {}
-        unset = {"T_max", "total_steps"} & parameters(locate(component)).keys() - component.args.keys()
+        unset = _unset_lengths(config)
         self.needs_length = bool(unset)
         offered |= {name: length.required(config.interval, component.name) for name in unset}
         built = [build(component, member, offered=offered) for member in optimizer.members]
@@ -112,6 +114,22 @@ class TorchScheduler(Scheduler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for member, changed in zip(self.members, state["members"], strict=True):
             member.load_state_dict(member.state_dict() | changed)
+
+
+def refuse_doubts(config: ScheduleConfig, higher_is_better: bool) -> None:
+    """What a torch scheduler's arguments leave open or contradict, and would quietly ruin a run."""
+    component = config.component
+    if not takes_optimizer(config):
+        return
+    if "Plateau" in component.name:
+        if component.args.get("mode") == ("min" if higher_is_better else "max"):
+            raise Refused(f"{component.where('mode')} goes against the direction of train.monitor. Change one of them.")
+    elif component.name not in _BY_STEP and "schedule.interval" not in component.origins and not _unset_lengths(config):
+        raise Refused(f"Does {component.name} count epochs or steps here? Set schedule.interval=epoch or step.")
+
+
+def _unset_lengths(config: ScheduleConfig) -> set[str]:
+    return {"T_max", "total_steps"} & parameters(locate(config.component)).keys() - config.component.args.keys()
 
 
 def takes_optimizer(config: ScheduleConfig) -> bool:

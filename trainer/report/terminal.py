@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
+from rich.text import Text
 
 from trainer.report.curve import curve
 from trainer.report.text import (
@@ -67,7 +68,7 @@ class Terminal(Observer):
     def show_facts(self, facts: dict[str, str], details: Sequence[dict[str, str]] = ()) -> None:
         self.live.update("")
         for heading, text in facts.items():
-            self.console.print(plain(f"{heading:<8}", "dim") + plain(text), soft_wrap=True)
+            self.console.print(Text.assemble((f"{heading:<8}", "dim"), plain(text)), soft_wrap=True)
         self.console.print()
         if details:
             # Of a wide table: its first columns, and those that are anything but a plain input.

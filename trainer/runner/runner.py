@@ -1,7 +1,6 @@
 """One replica's device and precision, and its place in the group. The loop knows of these only through here."""
 
 import ctypes
-import functools
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -89,7 +88,7 @@ class Runner:
             self.scaler.scale(loss / divisor).backward()
             return
         # Straight to the engine: the division, and the checks in Tensor.backward, are a twentieth of a small step.
-        start = _reciprocal(divisor, loss.dtype)
+        start = torch.scalar_tensor(1 / divisor, dtype=loss.dtype)
         Variable._execution_engine.run_backward((loss,), (start,), False, False, (), True, accumulate_grad=True)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
@@ -101,11 +100,6 @@ class Runner:
         torch.cuda.current_stream().wait_stream(self._copies)
         copy.record_stream(torch.cuda.current_stream())
         return copy
-
-
-@functools.lru_cache(maxsize=64)
-def _reciprocal(number: float, dtype: torch.dtype) -> Tensor:
-    return torch.ones((), dtype=dtype) / number
 
 
 def _keep_freed_memory() -> None:

@@ -20,7 +20,7 @@ from trainer.config.settings import Config
 from trainer.errors import Refused, Unwritable, abridge
 from trainer.runs import trust
 
-FORMAT = 1
+FORMAT = 2
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", SWEEP_FILE)

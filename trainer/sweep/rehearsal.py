@@ -18,6 +18,7 @@ from trainer.errors import Refused, Unwritable
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
+from trainer.runs.folder import is_sweep
 from trainer.signals import Interrupted
 from trainer.sweep.plan import Plan
 from trainer.sweep.space import Setting
@@ -66,7 +67,7 @@ def _take_one_step(plan: Plan, setting: Setting, observer: Observer) -> Findings
     runner = Runner(choose(replace(config.runner, replicas=1, compile=False)), Group())
     with runner.tuned():
         assembly = assemble(config, runner, observer)
-        session = Session(assembly)
+        session = Session(assembly, is_new=not (config.run.dir and is_sweep(config.run.dir)))
         if not session.validates:
             raise Refused("A sweep ranks its trials on a validation split, and this data has none.")
         mode = config.train.monitor_mode if plan.metric == config.train.monitor else "auto"

@@ -59,6 +59,15 @@ class Classification(Task):
         scores = self._as_logits(scores)
         return (scores, labels) if labels.is_cpu and counted.all() else (scores[counted], labels[counted])
 
+    def given_to(self, metric: metrics.Metric, output: Any, compared: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Ours take a logit for each class. The user's own gets a single score as the model gave it."""
+        is_ours = type(self).compared is Classification.compared and isinstance(output, Tensor)
+        is_single = is_ours and self._classes_last(output).shape[-1] == 1
+        if metric in self.known_metrics.values() or not is_single:
+            return compared
+        scores = compared[0][:, -1:] if output.ndim > 1 and output.shape[-1] == 1 else compared[0][:, -1]
+        return scores.sigmoid() if self.loss_is(nn.BCELoss) else scores, compared[1]
+
     def predict(self, output: Any) -> dict[str, Any]:
         scores = self._classes_last(wide(output))
         probabilities = self._as_logits(scores).softmax(-1)

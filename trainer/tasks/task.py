@@ -101,7 +101,11 @@ class Task:
 
     def measure(self, output: Any, batch: Batch) -> dict[str, Any]:
         compared = self.compared(output, batch) if self.metrics else ()
-        return {name: metric.measure(*compared) for name, metric in self.metrics.items()}
+        return {name: each.measure(*self.given_to(each, output, compared)) for name, each in self.metrics.items()}
+
+    def given_to(self, metric: Metric, output: Any, compared: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What one metric gets of the output and target that are `compared`."""
+        return compared
 
     def loss_is(self, *kinds: type) -> bool:
         return self.criterion is not None and self.criterion.is_a(*kinds)
@@ -151,6 +155,6 @@ def _mask_parameters(model: nn.Module, schema: Schema) -> dict[str, str]:
     masks = {}
     for parameter_name, (name, field) in reversed(list(zip(taken, schema.inputs.items(), strict=False))):
         for wanted in ("mask", f"{parameter_name}_mask"):
-            if wanted in parameters and wanted not in taken and field.is_variable:
+            if wanted in parameters and wanted not in taken and field.has_mask:
                 masks[wanted] = name
     return masks

@@ -86,7 +86,7 @@ def assemble(
                 raise refusal from None
     if config.model.weights and not has_weights:
         warm_start.load_weights(assembly.model, config.model.weights, assembly.data.schema, observer.notice)
-    if any(each.is_variable for each in data.schema.inputs.values()) and not assembly.task.takes_mask:
+    if any(each.has_mask for each in data.schema.inputs.values()) and not assembly.task.takes_mask:
         observer.notice("Inputs of different lengths are padded with zeros. A `mask` argument of forward shows where.")
     return replace(assembly, derived=derived)
 

@@ -27,7 +27,7 @@ class _Flat(nn.Module):
     def __init__(self, trained: Trained) -> None:
         super().__init__()
         self.model, self.task, self.schema = trained.model, trained.task, trained.schema
-        self.masked = [field.is_variable and trained.task.takes_mask for field in self.schema.inputs.values()]
+        self.masked = [field.has_mask and trained.task.takes_mask for field in self.schema.inputs.values()]
 
     def inputs(self) -> Iterator[tuple[str, Field, bool]]:
         """The name of each tensor, the field that it belongs to, and whether it is that field's mask."""

@@ -44,7 +44,7 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
             config = settle_rate(assembly, observer.notice) if group.is_leader else config
         assembly.config = group.broadcast(config)
         with group.together():
-            session = Session(assembly)
+            session = Session(assembly, is_new=not earlier)
             record = _describe(session)
             if earlier:
                 resume.go_on(session, record, earlier, observer.notice)

@@ -90,14 +90,14 @@ def _check_same_inputs(old: Record, new: Record, notice: Notice) -> None:
     for name in changed_modules:
         notice(f"Your module {name} has changed since this run last trained.")
     check_same_data(old.fingerprints, new.fingerprints)
-    before, now = (_outline(Schema.from_json(each.schema)) for each in (old, new))
-    if before != now:
-        raise Refused(f"The data no longer has the schema that the run began with: {before}, now {now}.")
-
-
-def _outline(schema: Schema) -> str:
-    """Without statistics, in whose last digits two machines may differ."""
-    return f"{schema.describe_inputs()} to {schema.target}"
+    before, now = (Schema.from_json(each.schema) for each in (old, new))
+    # Statistics are left aside, since two machines may differ in their last digits.
+    pairs = zip(before.inputs.values(), now.inputs.values(), strict=False)
+    fits = all(field.dtype == then.dtype and field.admits(then.shape) for then, field in pairs)
+    fits = fits and (list(before.inputs), str(before.target)) == (list(now.inputs), str(now.target))
+    if not fits:
+        began, has = (f"{each.describe_inputs()} to {each.target}" for each in (before, now))
+        raise Refused(f"The data no longer has the schema that the run began with: {began}, now {has}.")
 
 
 def _check_length(session: Session, changes: Changes, notice: Notice) -> None:

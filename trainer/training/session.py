@@ -9,7 +9,7 @@ import torch
 from trainer.config.component import located
 from trainer.errors import Failed, Refused, suggest
 from trainer.optim.averaging import WeightAverage
-from trainer.optim.scheduler import Length, build_scheduler
+from trainer.optim.scheduler import Length, build_scheduler, refuse_doubts
 from trainer.runs.checkpoints import Parts
 from trainer.runs.result import higher_is_better
 from trainer.training.assembly import Assembly
@@ -18,12 +18,14 @@ from trainer.training.step import Stepper
 
 
 class Session:
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, assembly: Assembly, is_new: bool = True) -> None:
         self.assembly = assembly
         self.config = config = assembly.config
         self.validates = "val" in assembly.data.splits
         self.length = _length(assembly)
         self.higher_is_better = monitor_direction(assembly, config.train.monitor, config.train.monitor_mode)
+        if is_new:
+            refuse_doubts(config.schedule, self.higher_is_better)
         self.stepper = Stepper(assembly)
         self.scheduler = build_scheduler(self.stepper.optimizer, config.schedule, self.length, self.higher_is_better)
         self.average = WeightAverage(assembly.model, config.train.ema) if config.train.ema else None

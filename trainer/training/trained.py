@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from trainer.config.imports import expose_user_code
 from trainer.config.overrides import Override
@@ -16,7 +17,7 @@ from trainer.config.settings import Config
 from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, map_tensors
 from trainer.data.files import expand
 from trainer.data.gathered import arrange, present
-from trainer.data.samples import named_inputs
+from trainer.data.samples import may_be_padded, named_inputs, with_mask
 from trainer.data.source import Data, Inputs, Request, Source
 from trainer.data.streams import collate
 from trainer.errors import Refused, abridge
@@ -33,7 +34,7 @@ from trainer.training.events import Observer
 
 @dataclass
 class Trained:
-    """Inputs are the path of a file, or arrays with a row for each sample, in a dict or tuple if there are several."""
+    """Inputs are a file's path, a Dataset, or arrays with a row for each sample, in a dict or tuple if several."""
 
     config: Config
     schema: Schema
@@ -46,7 +47,11 @@ class Trained:
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
-        return self.outputs(self.preprocess(inputs))
+        if not isinstance(inputs, Dataset):
+            return self.outputs(self.preprocess(inputs))
+        source, request = self.source()
+        batches = source.from_dataset(inputs, self.schema, request, self.runner.dtype)
+        return concatenate([self.outputs(each) for each in batches])
 
     def predict(self, inputs: Any) -> Any:
         """For each sample, its class label or its value."""
@@ -59,10 +64,16 @@ class Trained:
         if self.fitted and "height" not in self.schema.input.dims:
             raise Refused(f"This run reads files, as {self.config.data.component.name} does. Give a path.")
         given = named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"": inputs}
-        given = dict(zip(self.schema.inputs, given.values(), strict=False)) if self.schema.call == "single" else given
-        if missing := [name for name in self.schema.inputs if name not in given]:
-            raise Refused(f"The model also takes {abridge(missing)}.")
-        return arrange([self._present(given[name], field) for name, field in self.schema.inputs.items()], self.schema)
+        if self.schema.call == "single":  # whatever it is called
+            given["input"] = next((values for name, values in given.items() if not name.endswith("mask")), None)
+        if missing := [name for name in self.schema.inputs if given.get(name) is None]:
+            raise Refused(f"The model takes {self.schema.describe_inputs()}, and was not given {abridge(missing)}.")
+        masks = {key: values for key, values in given.items() if key not in self.schema.inputs}
+        masked = [
+            with_mask(self._present(given[name], field), name, masks if field.has_mask else {})
+            for name, field in self.schema.inputs.items()
+        ]
+        return arrange(masked, self.schema)
 
     def read(self, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Inputs]:
         source, request = self.source()
@@ -72,6 +83,9 @@ class Trained:
     @torch.no_grad()
     def outputs(self, inputs: Any) -> Any:
         """From inputs that are already preprocessed."""
+        fields = zip(self.schema.inputs.values(), named_inputs(inputs).values(), strict=False)
+        if self.task.takes_mask and any(field.has_mask and may_be_padded(values) for field, values in fields):
+            raise Refused("Some sequences end in zeros, which may be padding. Give a `mask` that is true elsewhere.")
         share, outputs = self.runner.scatter(inputs), []
         batch = Batch(floats_as(self.runner.dtype, share), None, len(next(leaves(share))))
         with self.runner.autocast():
@@ -96,6 +110,7 @@ class Trained:
     def _present(self, values: Any, field: Field) -> Any:
         if isinstance(values, list):
             values = collate(values)
+            values = Padded.whole(values) if field.has_mask and isinstance(values, Tensor) else values
         if isinstance(values, list):
             return values
         if isinstance(values, Padded):

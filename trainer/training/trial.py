@@ -72,17 +72,18 @@ def _try_loss(task: Task, output: Any, batch: Batch) -> Tensor:
 
 def _try_metrics(task: Task, output: Any, batch: Batch) -> None:
     for name, metric in task.metrics.items():
+        given: tuple[Any, ...] = (output, batch.target)
         try:
-            rows = map_tensors(Tensor.cpu, metric.measure(*task.compared(output, batch)))
+            given = task.given_to(metric, output, task.compared(output, batch))
+            rows = map_tensors(Tensor.cpu, metric.measure(*given))
             with warnings.catch_warnings(action="ignore"):  # a few samples leave some metrics undefined
                 metric.compute(rows)
         except ValueError:
             continue  # which scikit-learn's say with this
         except _MISFITS as error:
-            shapes = f"the output {describe_value(output)} and the target {describe_value(batch.target)}"
-            raise Refused(
-                f"task.metrics: {name} does not fit {shapes}: {error}\n{user_frames(error)}".strip()
-            ) from None
+            shapes = " and the target ".join(map(describe_value, given))
+            refusal = f"task.metrics: {name} does not fit the output {shapes}: {error}"
+            raise Refused(f"{refusal}\n{user_frames(error)}".strip()) from None
 
 
 @contextmanager

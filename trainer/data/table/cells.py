@@ -17,7 +17,7 @@ from trainer.data.table.spellings import without_nulls
 from trainer.errors import Refused
 
 Chunk = list[pa.Array]  # one array for each column
-CELLS_PER_CHUNK = 500_000
+CELLS_PER_CHUNK, MOST_BYTES_PER_CHUNK = 500_000, 64 << 20
 
 
 class Cells(ABC):

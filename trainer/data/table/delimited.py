@@ -13,12 +13,12 @@ import pyarrow.csv
 
 from trainer.data import decoding
 from trainer.data.files import TABLE_SUFFIXES
-from trainer.data.table.cells import Cells, Chunk, Lines
+from trainer.data.table.cells import MOST_BYTES_PER_CHUNK, Cells, Chunk, Lines
 from trainer.data.table.layout import SAMPLE_ROWS, Format, find_layout, find_separator, name_key
 from trainer.errors import Refused
 
 _SPELT_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-_FEWEST_ROWS, _MOST_CELLS = 5_000, 8_000_000  # in a chunk
+_FEWEST_ROWS = 5_000  # in a chunk
 _FEWEST_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 50, 500_000  # of a wide table, fewer rows tell as much
 
 
@@ -49,22 +49,22 @@ class Delimited(Lines):
 
     def _chunks(self) -> Iterator[Chunk]:
         """Arrow is ten times faster, but takes only rows of one width. Python's reader goes on where it gives up."""
-        done = 0
+        done, block_size = 0, min(max(2 << 20, len(self.layout.names) << 12), 16 << 20)
         if self.separator.isascii() and not self.has_padded_quotes:
             with suppress(pa.ArrowInvalid):
-                for batch in _tall(self._arrow_batches()):
+                for batch in _tall(self._arrow_batches(block_size), block_size):
                     done += len(batch)
                     yield batch.columns
                 return
         yield from self._transposed(islice((each for each in self._numbered_rows() if each[1]), done, None))
 
-    def _arrow_batches(self) -> Iterator[pa.RecordBatch]:
+    def _arrow_batches(self, block_size: int) -> Iterator[pa.RecordBatch]:
         names = [str(index) for index in range(len(self.layout.names))]
         reading = pa.csv.ReadOptions(
             column_names=names,
             skip_rows=len(self.above),
             encoding="utf8" if decoding.is_utf8(self.encoding) else self.encoding,
-            block_size=min(max(2 << 20, len(names) << 12), 16 << 20),
+            block_size=block_size,
         )
         quote = '"' if self.quoting == csv.QUOTE_MINIMAL else False
         parsing = pa.csv.ParseOptions(delimiter=self.separator, quote_char=quote, newlines_in_values=True)
@@ -115,11 +115,11 @@ class Delimited(Lines):
                 return False
 
 
-def _tall(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _tall(batches: Iterator[pa.RecordBatch], block_size: int) -> Iterator[pa.RecordBatch]:
     """Joined where a wide table has few rows in each, since each column of each has its fixed cost."""
     for first in batches:
-        wanted = min(_FEWEST_ROWS, _MOST_CELLS // first.num_columns)
-        more = list(islice(batches, wanted // max(1, len(first))))
+        by_rows, by_bytes = _FEWEST_ROWS // max(1, len(first)), MOST_BYTES_PER_CHUNK // block_size
+        more = list(islice(batches, min(by_rows, by_bytes)))
         yield pa.concat_batches([first, *more]) if more else first
 
 

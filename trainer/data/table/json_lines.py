@@ -32,10 +32,9 @@ class JsonLines(Lines):
     def _chunks(self) -> Iterator[Chunk]:
         """Arrow is ten times faster, but takes only keys that keep to one type."""
         for block in self._blocks():
-            if (table := _parsed_by_arrow(block)) and all(map(_keeps_its_spelling, table.columns)):
-                columns = dict(zip(table.column_names, table.columns, strict=True))
-                absent = pa.chunked_array([pa.nulls(len(table))])
-                yield [columns.get(key, absent).combine_chunks().cast(pa.string()) for key in self.keys]
+            if table := _parsed_by_arrow(block):
+                texts = dict(zip(table.column_names, map(_as_texts, table.columns), strict=True))
+                yield [texts.get(key, pa.nulls(len(table), pa.string())) for key in self.keys]
             else:
                 yield from self._transposed(self._rows(block))
 
@@ -75,9 +74,16 @@ def _parsed_by_arrow(block: Block) -> pa.Table | None:
             table = pa.json.read_json(io.BytesIO(content), parse_options=as_written).select(table.column_names)
     except pa.ArrowException:
         return None
-    return table if len(table) == len(block) else None
+    # A long identifier among fractions has been rounded.
+    largest = (pc.max(pc.abs(each)).as_py() or 0 for each in table.columns if pa.types.is_floating(each.type))
+    return table if len(table) == len(block) and max(largest, default=0) < 1e10 else None
 
 
-def _keeps_its_spelling(column: pa.ChunkedArray) -> bool:
-    """A long identifier among fractions would come back rounded, or with an exponent."""
-    return not pa.types.is_floating(column.type) or (pc.max(pc.abs(column)).as_py() or 0) < 1e10
+def _as_texts(column: pa.ChunkedArray) -> pa.Array:
+    """Spelt as `as_text` would, since a category is known by its text. Arrow differs on the tiniest floats."""
+    texts = column.combine_chunks().cast(pa.string())
+    if not pa.types.is_floating(column.type):
+        return texts
+    values = column.to_numpy()
+    is_tiny = abs(values) < 1e-4
+    return pc.replace_with_mask(texts, is_tiny, pa.array(map(as_text, values[is_tiny].tolist()), pa.string()))

@@ -10,6 +10,7 @@ from trainer.data.labelled_files import Labelled
 from trainer.data.table.columns import infer
 from trainer.data.table.layout import Format
 from trainer.data.table.shards import Shards, list_files
+from trainer.data.table.spellings import word_keys
 from trainer.errors import Refused, abridge
 
 
@@ -66,3 +67,12 @@ class Listing:
             return labels, ~np.isnan(labels)
         labels = np.concatenate([np.array(chunk.text().to_pylist())[chunk.places] for chunk in chunks])
         return labels, labels != ""
+
+
+def in_one_spelling(labels: np.ndarray, known: Sequence[Any]) -> np.ndarray:
+    """Labels that differ in letter case or Unicode form alone, spelt as they are `known` or else as they first come."""
+    distinct, first_rows, places = np.unique(labels, return_index=True, return_inverse=True)
+    by_preference = [*map(str, known), *distinct[np.argsort(first_rows)].tolist()][::-1]
+    spelling_of, exact = dict(zip(word_keys(by_preference), by_preference, strict=True)), set(known)
+    pairs = zip(distinct.tolist(), word_keys(distinct), strict=True)
+    return np.array([label if label in exact else spelling_of[key] for label, key in pairs])[places]

@@ -1,6 +1,7 @@
 """A table as it lies on disk: one file, or several shards with the same columns in any order."""
 
 import re
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,13 +9,13 @@ import pyarrow as pa
 
 from trainer.data import files
 from trainer.data.streams import prefetch
-from trainer.data.table.cells import CELLS_PER_CHUNK, Cells, Chunk
+from trainer.data.table.cells import Cells, Chunk
 from trainer.data.table.delimited import Delimited
 from trainer.data.table.distinct import Distinct
 from trainer.data.table.layout import Format, name_key
 from trainer.errors import Refused, abridge, suggest
 
-_MOST_KEPT_BYTES = 400 << 20
+_MOST_KEPT_BYTES, _SMALL_CHUNK_BYTES = 400 << 20, 1 << 20
 
 
 class Shards:
@@ -25,7 +26,7 @@ class Shards:
         self.shards = [first, *(_open(path, options, first.layout.names, first) for path in paths[1:])]
         self.options = options
         self._room = min(memory // 2, _MOST_KEPT_BYTES)
-        self._kept: list[dict[str, Distinct]] = []
+        self._kept: deque[dict[str, Distinct]] = deque()
 
     @property
     def names(self) -> list[str]:
@@ -46,33 +47,40 @@ class Shards:
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         """Whichever columns are asked for, the rows are cut at the same places."""
-        waiting: list[tuple[Chunk, dict[str, pa.DataType]]] = []
-        rows = 0
+        waiting: list[Chunk] = []
+        waiting_types: dict[str, pa.DataType] = {}
+        size = 0
         for shard in self.shards:
             places = _places(shard, names)
             for chunk in shard.chunks():
                 types = {name: column.type for name, column in zip(shard.layout.names, chunk, strict=True)}
                 # Small shards are joined, since each column of each chunk has its fixed cost.
-                if waiting and (types != waiting[-1][1] or rows * len(chunk) > CELLS_PER_CHUNK // 4):
-                    yield _joined(each for each, _ in waiting)
-                    waiting, rows = [], 0
-                waiting.append(([chunk[place] for place in places], types))
-                rows += len(chunk[0])
+                if waiting and (types != waiting_types or size > _SMALL_CHUNK_BYTES):
+                    yield _joined(waiting)
+                    waiting, size = [], 0
+                waiting.append([chunk[place] for place in places])
+                waiting_types, size = types, size + sum(column.get_total_buffer_size() for column in chunk)
         if waiting:
-            yield _joined(each for each, _ in waiting)
+            yield _joined(waiting)
 
     def distinct_chunks(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
-        if self._kept and self._kept[0].keys() >= set(names):
-            kept, self._kept = self._kept, []
-            while kept:
-                chunk = kept.pop(0)
-                yield [chunk[name] for name in names]
+        """From memory if the pass before could keep them, letting each go as it is used; else from the files."""
+        kept, self._kept = self._kept, deque()
+        if not (kept and kept[0].keys() >= set(names)):
+            yield from self._read_and_keep(names)
             return
-        missing, kept, room = self.options.missing or (), [], self._room
+        while kept:
+            chunk = kept.popleft()
+            yield [chunk[name] for name in names]
+
+    def _read_and_keep(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
+        kept: deque[dict[str, Distinct]] = deque()
+        missing, room = self.options.missing or (), self._room
         for columns in prefetch([Distinct.of(column, missing) for column in each] for each in self.chunks(names)):
             yield columns
-            room -= sum(column.nbytes for column in columns)
-            kept = [*kept, dict(zip(names, columns, strict=True))] if room > 0 else []
+            kept.append(dict(zip(names, columns, strict=True)))
+            if (room := room - sum(column.nbytes for column in columns)) < 0:
+                kept.clear()
         self._kept = kept
 
     def locate(self, row: int) -> str:
