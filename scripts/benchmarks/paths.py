@@ -74,7 +74,7 @@ def time_verbs(name, scale, verbs, folder, alone):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("inputs", nargs="*", help=f"any of {', '.join(INPUTS)}; by default all")
-    parser.add_argument("--scales", type=float, nargs="+", default=[0.1, 1])
+    parser.add_argument("--scales", type=float, nargs="+", default=[0.01, 0.1, 1])
     parser.add_argument("--verbs", nargs="+", default=VERBS, choices=VERBS, help="the later ones need fit")
     parser.add_argument("--alone", action="store_true", help="leave the plain script out")
     parser.add_argument("--keep", type=Path, help="a folder in which the inputs stay for the next time")

@@ -203,11 +203,7 @@ def _hold_out(train: _Own, given: set[str], request: Request) -> dict[str, Split
         return {}
     if isinstance(train, StreamedSplit):
         raise Refused("A part of an IterableDataset cannot be held out. Give data.val and data.test instead.")
-    rows = holdout.random(train.size, request.seed)
-    parts = {name: IndexedSplit(train.dataset, train.collator, chosen) for name, chosen in rows.items()}
-    for part in parts.values():
-        part.seconds_per_sample = train.seconds_per_sample
-    return dict(parts)
+    return {name: train.part(rows) for name, rows in holdout.random(train.size, request.seed).items()}
 
 
 def _fingerprint(component: Component | None, split: _Own, probe: Batch, seed: int) -> dict[str, str]:

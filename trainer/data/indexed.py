@@ -1,5 +1,6 @@
 """A user's map-style Dataset as a split."""
 
+import copy
 import functools
 import random
 import time
@@ -27,13 +28,18 @@ _MOST_AUTO_WORKERS = 8
 class IndexedSplit(Split):
     size: int
 
-    def __init__(self, dataset: Any, collator: Collator, rows: Rows | None = None) -> None:
+    def __init__(self, dataset: Any, collator: Collator) -> None:
         self.dataset = dataset
         self.collator = collator
-        self.rows = np.arange(len(dataset)) if rows is None else rows
+        self.rows: Rows = np.arange(len(dataset))
         self.size = len(self.rows)
         self.draws = False  # whether the dataset has been seen to use a global generator
-        self.seconds_per_sample = 0.0
+        self.fetched, self.seconds = 0, 0.0  # in all, since any one batch may have been held up
+
+    def part(self, rows: Rows) -> "IndexedSplit":
+        part = copy.copy(self)
+        part.rows, part.size = rows, len(rows)
+        return part
 
     def steps(self, epoch: Epoch) -> Generator[Step, None, None]:
         def load(keys: Keys) -> Step:
@@ -60,7 +66,7 @@ class IndexedSplit(Split):
             self.draws = _next_draws() != untouched
         if self.draws:
             samples = [self._sample(index, derive(seed, self.collator.key, epoch, index)) for index in indices]
-        self.seconds_per_sample = (time.perf_counter() - started) / len(indices)
+        self.fetched, self.seconds = self.fetched + len(indices), self.seconds + time.perf_counter() - started
         return samples
 
     def _sample(self, index: int, seed: int | None = None) -> Any:
@@ -74,7 +80,7 @@ class IndexedSplit(Split):
     def _workers(self, epoch: Epoch) -> int:
         if epoch.workers != "auto":
             return epoch.workers
-        seconds = self.seconds_per_sample / epoch.replicas.size
+        seconds = self.seconds / max(1, self.fetched) / epoch.replicas.size
         if seconds * epoch.batch_size < _SLOW_BATCH_SECONDS or seconds * self.size < _SLOW_EPOCH_SECONDS:
             return 0
         return max(1, min(_MOST_AUTO_WORKERS, cores() // epoch.replicas.size))

@@ -102,7 +102,7 @@ class Trained:
     def with_data(self, check: bool = True) -> Assembly:
         """This model beside the data that it was trained on, which must be unchanged for the splits to hold."""
         source, request = self.source()
-        data = source.load(replace(request, fitted=self.fitted))
+        data = source.load(replace(request, fitted=self.fitted, needs_classes=False))
         if check and self.config.run.dir:
             check_same_data(RunFolder(self.config.run.dir).record().fingerprints, data.fingerprints)
         return self.beside(data)
