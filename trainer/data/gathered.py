@@ -1,7 +1,9 @@
 """Splits whose data lies in arrays, in memory or memory-mapped, so that each batch is one gather."""
 
+import time
 from abc import abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -19,6 +21,7 @@ from trainer.schema import Field, Schema
 
 # Gathering a few batches at once shares the cost of each call. Much more than this would fall out of the CPU's cache.
 _VALUES_PER_GATHER = 400_000
+_WAIT_PER_RELEASE = 30  # times as long as the release and the next gather took
 
 
 class GatheredSplit(Split):
@@ -39,14 +42,12 @@ class GatheredSplit(Split):
         stored = sum(array.nbytes for array in self.arrays)
         keys = keys_in_order(self.size, epoch, row_bytes=1 + stored // (1 + int(self.rows[-1])))
         limit = epoch.memory_limit or usual_memory_limit()
-        if stored > limit:
-            cache.release(self.arrays)
-        allowed = _mapped_bytes() + limit // 2 if stored > limit else None
+        pages = _Pages(self.arrays, limit // 2) if stored > limit else None
         while chunk := list(islice(keys, self.batches_per_gather(epoch))):
-            for each, batch in zip(chunk, self.batches(chunk, epoch), strict=True):
+            with pages.bounded() if pages else nullcontext():
+                batches = self.batches(chunk, epoch)
+            for each, batch in zip(chunk, batches, strict=True):
                 yield Step(batch, each.sizes, each.last)
-            if allowed and _mapped_bytes() > allowed:
-                cache.release(self.arrays)
 
     def batches_per_gather(self, epoch: Epoch) -> int:
         return max(1, _VALUES_PER_GATHER // (epoch.batch_size * self.values_per_sample))
@@ -114,6 +115,27 @@ def arrange(inputs: list[Any], schema: Schema) -> Any:
     if schema.call == "keyword":
         return dict(zip(schema.inputs, inputs, strict=True))
     return inputs[0] if schema.call == "single" else tuple(inputs)
+
+
+class _Pages:
+    """Hands mapped pages back once there are too many, but not so often that mapping them anew takes over.
+
+    A kernel that maps megabytes for each touch can pass any bound in one batch.
+    """
+
+    def __init__(self, arrays: Sequence[NDArray[Any]], most_bytes: int) -> None:
+        cache.release(arrays)
+        self.arrays, self.allowed, self.not_before = arrays, _mapped_bytes() + most_bytes, 0.0
+
+    @contextmanager
+    def bounded(self) -> Iterator[None]:
+        began = time.monotonic()
+        releases = began >= self.not_before and _mapped_bytes() > self.allowed
+        if releases:
+            cache.release(self.arrays)
+        yield
+        if releases:
+            self.not_before = began + _WAIT_PER_RELEASE * (time.monotonic() - began)
 
 
 def _mapped_bytes() -> int:
