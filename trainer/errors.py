@@ -1,7 +1,6 @@
 """The ways a command ends badly, and how each is put to the user."""
 
 import difflib
-import shlex
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -39,9 +38,9 @@ def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
     return f"Valid here: {abridge(names, 30)}." if names else "Nothing can be set here."
 
 
-def require(purpose: str, **packages: str) -> None:
-    """Refuse unless each module is installed. Each is given with the name that pip knows it by."""
-    if lacking := [shlex.quote(package) for module, package in packages.items() if not find_spec(module)]:
+def require(purpose: str, *packages: str) -> None:
+    """Refuse unless each is installed. pip must know it by the name that imports it."""
+    if lacking := [package for package in packages if not find_spec(package)]:
         raise Refused(f"{purpose} needs more than is installed. Add it with: pip install {' '.join(lacking)}")
 
 

@@ -20,7 +20,7 @@ def run_export(arguments: Arguments) -> int:
     if kind not in FORMATS:
         raise Refused(f"format={kind}: expected {', '.join(FORMATS)}. {suggest(kind, FORMATS)}")
     if kind == "onnx":
-        require("format=onnx", onnx="onnx", onnxscript="onnxscript")
+        require("format=onnx", "onnx", "onnxscript")
     arguments.overrides.insert(0, Override("runner.device", "cpu"))
     trained = load_run(arguments, Terminal())
     from trainer.training.export import export

@@ -22,7 +22,7 @@ def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
         raise Refused(f"{located('data.val_fraction', origins)} and data.test_fraction leave nothing to train on.")
     for name in config.loggers:
         if isinstance(name, str):
-            require(f"{located('loggers', origins)}: {name}", **{name: name})
+            require(f"{located('loggers', origins)}: {name}", name)
     if "/" not in train.monitor:
         config = replace(config, train=replace(train, monitor=f"val/{train.monitor}"))
     return config

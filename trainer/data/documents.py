@@ -109,7 +109,7 @@ class Documents(LabelledSource):
 
 
 def _content(found: Labelled) -> str:
-    return files.digest(found.paths) if found.is_in_table else found.stamp()
+    return files.digest(found.paths) if found.is_in_table else found.stamp
 
 
 def _in_groups(items: Iterable[str], ahead: int = 1) -> Iterator[list[str]]:

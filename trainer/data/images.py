@@ -92,7 +92,7 @@ class Images(Augment, LabelledSource):
                 request.progress("Decoding images", writer.length("images"), len(found.items))
             return {"digest": content.hexdigest()}
 
-        return cache.cached(abridge(found.paths, 2), [found.paths, fitted], found.stamp(), decode)
+        return cache.cached(abridge(found.paths, 2), [found.paths, fitted], found.stamp, decode)
 
     def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split:
         return ImageSplit(decoded.arrays["images"], labels, rows, self)

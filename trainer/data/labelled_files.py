@@ -5,6 +5,7 @@ import os
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class Labelled:
     def only(self, kept: np.ndarray) -> "Labelled":
         return replace(self, items=list(compress(self.items, kept)), labels=self.labels[kept])
 
+    @cached_property
     def stamp(self) -> str:
         """Changes whenever one of the files does, without reading any."""
         digest = hashlib.sha256(self.labels.tobytes())

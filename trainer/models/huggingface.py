@@ -33,7 +33,7 @@ class _Backbone(nn.Module):
 
     def __init__(self, schema: Schema, name: str) -> None:
         super().__init__()
-        require("model=huggingface", transformers="transformers")
+        require("model=huggingface", "transformers")
         import transformers
 
         transformers.logging.set_verbosity_error()

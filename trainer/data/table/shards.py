@@ -75,7 +75,8 @@ class Shards:
 
     def _read_and_keep(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
         kept: deque[dict[str, Distinct]] = deque()
-        missing, room = self.options.missing or (), self._room
+        missing = self.options.missing or ()
+        room, self._room = self._room, 0  # no pass follows the second
         for columns in prefetch([Distinct.of(column, missing) for column in each] for each in self.chunks(names)):
             yield columns
             kept.append(dict(zip(names, columns, strict=True)))
