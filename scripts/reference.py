@@ -13,7 +13,7 @@ from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.config.settings import DEFAULT_OPTIONS, Config
 from trainer.config.validate import setting_names
-from trainer.data.table.layout import Format
+from trainer.data.readers.table.layout import Format
 from trainer.schema import SIZE_NAMES
 
 INTRODUCTION = """# Config reference

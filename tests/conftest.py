@@ -41,7 +41,7 @@ def tiny_pretrained(cli):
     """Folders in the hub's layout, `tiny_images` and `tiny_text`, with random weights."""
     import transformers
 
-    from trainer.data.tokenizer import fit
+    from trainer.data.encoders.tokenizer import fit
 
     transformers.set_seed(0)
     images = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])

@@ -5,7 +5,7 @@ import graphlib
 
 from harness import ROOT
 
-LAYERS = "cli api sweep report training runs runner tasks optim models data config".split()
+LAYERS = "cli api sweep report launch inference engine store runner tasks optim models data config".split()
 
 
 def imports():

@@ -18,8 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trainer
-from trainer.data.indexed import IndexedSplit
-from trainer.data.samples import Collator
+from trainer.data.loading.indexed import IndexedSplit
+from trainer.data.loading.samples import Collator
 from trainer.data.source import Epoch
 from trainer.data.splitting import Holdout
 from trainer.runner.group import Group

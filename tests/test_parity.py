@@ -14,8 +14,8 @@ from torch import nn
 import trainer
 from trainer.config.component import Component
 from trainer.config.settings import OptimConfig
+from trainer.engine.shortcuts.convolutions import speed_up
 from trainer.optim.optimizer import Optimizer
-from trainer.training.speedups import speed_up
 
 WHOLE = "config=blobs.yaml data.val_fraction=0 data.test_fraction=0"
 

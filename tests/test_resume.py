@@ -15,7 +15,7 @@ from harness import Run, assert_equal_runs, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.runs import state
+from trainer.store import state
 
 # Everything that carries state from one step to the next.
 STATEFUL = (

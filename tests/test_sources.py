@@ -17,11 +17,11 @@ from PIL import Image
 from samples import people, read_csv, write_csv, write_documents, write_images, write_series
 
 import trainer
-from trainer.data.augment import DRAWS, Augment
-from trainer.data.order import keys_in_order
-from trainer.data.pictures import Framing, decode_all
+from trainer.data.encoders.tokenizer import fit
+from trainer.data.loading.augment import DRAWS, Augment
+from trainer.data.loading.order import keys_in_order
+from trainer.data.readers.pictures import Framing, decode_all
 from trainer.data.source import Epoch
-from trainer.data.tokenizer import fit
 from trainer.runner.group import Group
 
 SMALL = "model.width=16 model.depth=1 model.heads=2 model.dropout=0"

@@ -9,7 +9,7 @@ from harness import Run, Sweep
 from samples import read_csv
 from stored.make import RUNS
 
-from trainer.runs.folder import FORMAT
+from trainer.store.folder import FORMAT
 
 pytestmark = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from samples import HEADER, people, read_csv, write_csv
 from sklearn import metrics as sk
 
-from trainer.data.table.cells import as_text
-from trainer.data.table.layout import Format
-from trainer.data.table.shards import Shards
-from trainer.data.table.spellings import READERS
+from trainer.data.readers.table.cells import as_text
+from trainer.data.readers.table.layout import Format
+from trainer.data.readers.table.shards import Shards
+from trainer.data.readers.table.spellings import READERS
 
 TABLE = "config=table data.path=t.csv data.target=outcome train.steps=6"
 

@@ -9,7 +9,7 @@ __version__ = "0.2.0"
 _PUBLIC = {
     "fit": "trainer.api",
     "load": "trainer.api",
-    "Result": "trainer.runs.result",
+    "Result": "trainer.store.result",
     "Refused": "trainer.errors",
     "Failed": "trainer.errors",
     "Schema": "trainer.schema",

@@ -9,12 +9,12 @@ from trainer.config.compose import compose
 from trainer.config.overrides import Override, escape, is_override, parse
 from trainer.config.validate import validate
 from trainer.errors import Refused
+from trainer.inference import predictor
+from trainer.launch.fit import fit as fit_config
 from trainer.report.loggers import WithLoggers
 from trainer.report.terminal import Terminal
-from trainer.runs.result import Result
 from trainer.signals import Interrupted
-from trainer.training import trained
-from trainer.training.fit import fit as fit_config
+from trainer.store.result import Result
 
 
 def fit(
@@ -42,9 +42,11 @@ def fit(
         raise KeyboardInterrupt from None
 
 
-def load(run: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "best", **keys: Any) -> trained.Trained:
+def load(
+    run: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "best", **keys: Any
+) -> predictor.Predictor:
     """A run's model with its preprocessing, on the CPU unless `runner.device` is given."""
-    return trained.load(Path(run), checkpoint, [*map(parse, overrides), *_as_overrides(keys)])
+    return predictor.load(Path(run), checkpoint, [*map(parse, overrides), *_as_overrides(keys)])
 
 
 def _as_overrides(values: Mapping[str, Any]) -> list[Override]:

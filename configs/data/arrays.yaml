@@ -1,2 +1,2 @@
 # Arrays x and y in npz, npy, safetensors or IDX files.
-_target_: trainer.data.arrays.Arrays
+_target_: trainer.data.sources.arrays.Arrays

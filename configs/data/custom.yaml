@@ -1,2 +1,2 @@
 # Your own torch Dataset or IterableDataset, under data.train.
-_target_: trainer.data.custom.Custom
+_target_: trainer.data.sources.custom.Custom

@@ -1,2 +1,2 @@
 # A folder of images for each class, or a table with a column of paths.
-_target_: trainer.data.images.Images
+_target_: trainer.data.sources.images.Images

@@ -1,2 +1,2 @@
 # The 70,000 handwritten digits that ship with trainer.
-_target_: trainer.data.mnist.Mnist
+_target_: trainer.data.sources.mnist.Mnist

@@ -1,2 +1,2 @@
 # Windows over a table in time order.
-_target_: trainer.data.series.Series
+_target_: trainer.data.sources.series.Series

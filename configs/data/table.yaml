@@ -1,2 +1,2 @@
 # Rows in CSV, TSV, Parquet, JSON Lines or xlsx files.
-_target_: trainer.data.table.source.Table
+_target_: trainer.data.sources.table.Table

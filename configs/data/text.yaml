@@ -1,2 +1,2 @@
 # Running text for a language model, or documents with labels.
-_target_: trainer.data.text.Text
+_target_: trainer.data.sources.text.Text

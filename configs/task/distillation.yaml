@@ -1,2 +1,2 @@
 # Learn from the run in task.teacher as well as from the labels.
-_target_: trainer.training.distillation.Distillation
+_target_: trainer.inference.distillation.Distillation

@@ -9,13 +9,13 @@ from trainer.report.text import plain, table
 def run_check(arguments: Arguments) -> int:
     config, notices = arguments.config()
     with importing():
+        from trainer.engine.build import assemble, with_every_default
+        from trainer.engine.overview import facts
+        from trainer.engine.range_test import settle_rate
+        from trainer.engine.state import Session
         from trainer.runner.choices import choose
         from trainer.runner.group import Group
         from trainer.runner.runner import Runner
-        from trainer.training.assembly import assemble, with_every_default
-        from trainer.training.overview import facts
-        from trainer.training.range_test import settle_rate
-        from trainer.training.session import Session
 
     terminal = Terminal()
     for text in notices:

@@ -5,7 +5,7 @@ from trainer.cli.arguments import Arguments
 from trainer.cli.saved_run import load_run, output_path, refuse_to_replace
 from trainer.config.overrides import Override, escape
 from trainer.report.terminal import Terminal, metrics_table
-from trainer.runs.result import finite_or_null
+from trainer.store.result import finite_or_null
 
 
 def run_eval(arguments: Arguments) -> int:
@@ -14,7 +14,7 @@ def run_eval(arguments: Arguments) -> int:
         arguments.overrides.append(Override("data.test_path", [escape(str(path)) for path in files]))
     with Terminal() as terminal:
         trained = load_run(arguments, terminal)
-        from trainer.training.scoring import score
+        from trainer.inference.scoring import score
 
         with trained.runner.tuned():
             scores = score(trained, [each.key for each in arguments.overrides])

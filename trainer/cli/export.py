@@ -8,7 +8,7 @@ from trainer.config.overrides import Override
 from trainer.errors import Refused, require, suggest
 from trainer.report.terminal import Terminal
 from trainer.report.text import harmless
-from trainer.runs.folder import OWN_FILES
+from trainer.store.folder import OWN_FILES
 
 FORMATS = ("safetensors", "pt2", "onnx")
 
@@ -23,7 +23,7 @@ def run_export(arguments: Arguments) -> int:
         require("format=onnx", "onnx", "onnxscript")
     arguments.overrides.insert(0, Override("runner.device", "cpu"))
     trained = load_run(arguments, Terminal())
-    from trainer.training.export import export
+    from trainer.inference.export import export
 
     run, data = arguments.paths[0], trained.config.data
     out = out or Path(run, "export")

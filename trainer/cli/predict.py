@@ -26,8 +26,8 @@ def run_predict(arguments: Arguments) -> int:
         raise Refused("`trainer predict` needs a run, then the files to predict or prompt=TEXT.")
     with Terminal(quiet=not out) as terminal:
         trained = load_run(arguments, terminal)
-        from trainer.data.files import expand
-        from trainer.training.predict import predict_files
+        from trainer.data.readers.files import expand
+        from trainer.inference.predict import predict_files
 
         with trained.runner.tuned():
             pieces = predict_files(trained, inputs, keep)
@@ -51,7 +51,7 @@ def _continue_text(arguments: Arguments, prompt: str) -> int:
     temperature = arguments.take_checked("temperature", NonNegative, 0.8)
     top_k = arguments.take_checked("top_k", Count | None, None)
     trained = load_run(arguments, Terminal(quiet=True), also_settable=["seed"])
-    from trainer.training.predict import generate
+    from trainer.inference.predict import generate
 
     text = generate(trained, prompt, length, temperature, top_k)
     if out:

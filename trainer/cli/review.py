@@ -8,7 +8,7 @@ from trainer.cli.arguments import Arguments
 from trainer.errors import Refused
 from trainer.report.summary import Summary, summarise, table_rows
 from trainer.report.text import console, harmless, rows_table, short
-from trainer.runs.folder import RUNS, find_runs, is_sweep
+from trainer.store.folder import RUNS, find_runs, is_sweep
 from trainer.sweep.plan import read_sweep
 
 

@@ -10,10 +10,10 @@ from trainer.cli.arguments import Arguments, importing
 from trainer.config.overrides import Override
 from trainer.errors import Refused
 from trainer.report.terminal import Terminal
-from trainer.runs.folder import OWN_FILES
+from trainer.store.folder import OWN_FILES
 
 if TYPE_CHECKING:
-    from trainer.training.trained import Trained
+    from trainer.inference.predictor import Predictor
 
 # How to run and how to read new files. Anything else would describe a model other than the one that was trained.
 _RUNNING = "runner.* run.code trust task.metrics data.batch_size data.workers data.memory_limit".split()
@@ -21,7 +21,7 @@ _READING = "input target column labels missing header names separator encoding s
 SETTABLE = [*_RUNNING, *(f"data.{key}" for key in ("test", "test.*", "test_path", *_READING))]
 
 
-def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[str] = ()) -> "Trained":
+def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[str] = ()) -> "Predictor":
     if not arguments.paths:
         raise Refused(f"`trainer {arguments.verb}` needs the folder of a run. `trainer runs` lists them.")
     checkpoint = arguments.take("checkpoint", "best")
@@ -30,7 +30,7 @@ def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[s
             command = f"trainer {arguments.verb}"
             raise Refused(f"`{command}` does not take {each.key}. See `{command} --help`.")
     with importing():
-        from trainer.training.trained import load
+        from trainer.inference.predictor import load
 
     return load(arguments.paths[0], checkpoint, [Override("runner.device", "auto"), *arguments.overrides], terminal)
 

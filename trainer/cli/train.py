@@ -9,8 +9,8 @@ from trainer.config.settings import Config
 from trainer.errors import Refused
 from trainer.report.loggers import WithLoggers
 from trainer.report.terminal import Terminal
-from trainer.runs.folder import RUNS, RunFolder, find_runs, is_sweep
-from trainer.runs.result import UNFINISHED, Result
+from trainer.store.folder import RUNS, RunFolder, find_runs, is_sweep
+from trainer.store.result import UNFINISHED, Result
 from trainer.sweep.plan import Plan
 
 
@@ -36,7 +36,7 @@ def run_sweep(arguments: Arguments) -> int:
 
 def _fit(read_config: Callable[[], Config], notices: Sequence[str] = ()) -> int:
     with importing():
-        from trainer.training.fit import fit
+        from trainer.launch.fit import fit
 
     with Terminal() as terminal, WithLoggers(terminal) as observer:
         for text in notices if os.environ.get("RANK", "0") == "0" else ():

@@ -15,7 +15,7 @@ from trainer.errors import Refused, suggest
 
 # Classes only, and no deeper than this: a longer name could walk from a module's imports to any function.
 _STOCK = re.compile(
-    r"(trainer\.(data|data\.table|models|optim|tasks|training)\.[a-z_]+|torch\.(nn|optim|optim\.lr_scheduler))\.[A-Z]\w*"
+    r"(trainer\.(data\.sources|models|optim|tasks|inference)\.[a-z_]+|torch\.(nn|optim|optim\.lr_scheduler))\.[A-Z]\w*"
 )
 _STOCK_MODULES = ("trainer.", "torch.nn.modules.", "torch.optim")
 _BUILDABLE = {"Module", "Optimizer", "LRScheduler", "Source", "Task", "Schedule"}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trainer.config.settings import DataConfig
 from trainer.data import cache
 from trainer.data.batch import shares
-from trainer.data.order import Rows
+from trainer.data.loading.order import Rows
 from trainer.errors import Refused
 from trainer.seeding import derive
 

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from trainer.data import workers as worker_processes
 from trainer.data.batch import Padded, like
+from trainer.data.loading import workers as worker_processes
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -13,8 +13,8 @@ from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.config.settings import OptimConfig
 from trainer.errors import Refused
+from trainer.optim.fused import DirectAdam, lean
 from trainer.optim.groups import parameter_groups
-from trainer.optim.lean import DirectAdam, lean
 
 Groups = list[dict[str, Any]]
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

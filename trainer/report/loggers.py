@@ -13,12 +13,12 @@ from trainer.config.component import Component
 from trainer.config.draft import flatten
 from trainer.config.imports import expose_user_code
 from trainer.config.saved import to_values
+from trainer.engine.events import Observer, Overview
 from trainer.processes import describe_exit, die_with_parent, exit_now
 from trainer.report.services import SERVICES, Logger
-from trainer.runs.metrics_log import Row
-from trainer.runs.result import Result
 from trainer.signals import STOP_SIGNALS
-from trainer.training.events import Observer, Overview
+from trainer.store.metrics_log import Row
+from trainer.store.result import Result
 
 _SECONDS_TO_FINISH = 60
 

@@ -10,13 +10,13 @@ from trainer.report.summary import Summary
 from trainer.report.text import number, value
 
 if TYPE_CHECKING:
-    from trainer.training.diagnosis import Example
+    from trainer.inference.diagnosis import Example
 
 
 def mistakes(run: Summary, overrides: Sequence[Override]) -> list[Section]:
     """These need the model and the data again, and the rest of the page stands without them."""
-    from trainer.training.diagnosis import diagnose
-    from trainer.training.trained import load
+    from trainer.inference.diagnosis import diagnose
+    from trainer.inference.predictor import load
 
     try:
         trained = load(run.path, overrides=overrides)

@@ -12,8 +12,8 @@ from trainer.report.mistakes import mistakes
 from trainer.report.plots import Section
 from trainer.report.summary import Summary, differing_keys, table_rows
 from trainer.report.text import by_split, duration, value
-from trainer.runs.metrics_log import MetricsLog
-from trainer.runs.result import higher_is_better
+from trainer.store.metrics_log import MetricsLog
+from trainer.store.result import higher_is_better
 
 _MOST_CURVES = 200
 _ACTIVITIES = {"train": "training", "data": "waiting for data", "evaluate": "evaluating", "save": "saving"}

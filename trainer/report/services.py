@@ -10,8 +10,8 @@ import platformdirs
 from filelock import FileLock
 
 from trainer import disk
-from trainer.runs.metrics_log import Row
-from trainer.runs.result import Result
+from trainer.store.metrics_log import Row
+from trainer.store.result import Result
 
 
 class Logger(Protocol):

@@ -9,8 +9,8 @@ from typing import Any
 from trainer.config.draft import flatten
 from trainer.config.files import read_quickly
 from trainer.report.text import duration, number, value
-from trainer.runs.folder import is_sweep
-from trainer.runs.result import Result
+from trainer.store.folder import is_sweep
+from trainer.store.result import Result
 
 
 @dataclass

@@ -11,6 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from trainer.engine.events import Observer, Overview
 from trainer.report.curve import curve
 from trainer.report.text import (
     by_split,
@@ -23,9 +24,8 @@ from trainer.report.text import (
     short,
     worth_a_line,
 )
-from trainer.runs.metrics_log import Row
-from trainer.runs.result import Result
-from trainer.training.events import Observer, Overview
+from trainer.store.metrics_log import Row
+from trainer.store.result import Result
 
 _ENDINGS = {"finished": "Finished", "stopped_early": "Stopped early", "paused": "Paused", "pruned": "Pruned"}
 _MOST_CURVE_POINTS, _MOST_COLUMNS = 2_000, 40

@@ -47,12 +47,12 @@ class Distributed(Group):
         _call(dist.broadcast_object_list, box, self.leader if source is None else source)
         return box[0]
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         values = [None] * self.size
         _call(dist.all_gather_object, values, value)
         return values
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         _call(dist.all_reduce, tensor)
 
     def copy_from_leader(self, tensor: Tensor) -> None:
@@ -81,10 +81,10 @@ class Local(Distributed):
         self.scratch, self.barrier = scratch, barrier
         self._boards: dict[tuple[int, torch.dtype], Iterator[Tensor]] = {}
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Through shared memory where it fits, since gloo's sockets take longer than a small model's whole step."""
         if not tensor.is_cpu or tensor.nbytes * self.size > _MOST_SHARED_BYTES:
-            super().add_up(tensor)
+            super().all_reduce(tensor)
             return
         if (kind := (len(tensor), tensor.dtype)) not in self._boards:
             file = self.scratch / f"sums-{len(self._boards)}"

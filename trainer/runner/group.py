@@ -34,18 +34,18 @@ class Group:
 
     def gather(self, share: Any) -> Any:
         """Every replica's nested share, joined in order of rank, on the CPU of each. A share of None is left out."""
-        parts = [part for part in self.exchange(map_tensors(Tensor.cpu, share)) if part is not None]
+        parts = [part for part in self.all_gather_object(map_tensors(Tensor.cpu, share)) if part is not None]
         return concatenate(parts) if parts else None
 
     def broadcast(self, value: Any, source: int | None = None) -> Any:
         """The leader's value, or that of the rank `source`."""
         return value
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every replica's value, in order of rank."""
         return [value]
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Replace the tensor with its sum over the replicas."""
 
     def copy_from_leader(self, tensor: Tensor) -> None:
@@ -55,7 +55,7 @@ class Group:
         pass
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """A block, free of communication, whose failure on any replica is raised on all, and told once."""
         if self.size == 1:
             yield
@@ -65,7 +65,7 @@ class Group:
             yield
         except Exception as error:
             failure = portable(error)
-        failures = self.exchange(failure)
+        failures = self.all_gather_object(failure)
         for rank, each in enumerate(failures):
             if each:
                 is_its_own = not (all(failures) or rank == self.leader or isinstance(each, Refused))

@@ -48,9 +48,9 @@ class Reducer:
         """Sum the gradients in place. Buffers, such as running statistics, become those of the largest share."""
         if self.group.size > 1:
             self._pack(loss, count, attention, gives_buffers=self.group.rank == sizes.index(max(sizes)))
-            self.group.add_up(self.message)
+            self.group.all_reduce(self.message)
             if not self.message.is_cpu:
-                self.group.add_up(self.notes)
+                self.group.all_reduce(self.notes)
             attention = self._unpack()
             loss, count = self.sums.clone()
         return Totals(loss, count.item() if isinstance(count, Tensor) and count.is_cpu else count, attention)

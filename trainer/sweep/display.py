@@ -10,10 +10,10 @@ from rich.table import Table
 
 from trainer.report.terminal import Terminal
 from trainer.report.text import command, duration, number, plain, short, table, value, worth_a_line
-from trainer.runs.result import Result
-from trainer.sweep.ledger import Entry
+from trainer.store.result import Result
 from trainer.sweep.plan import Plan
 from trainer.sweep.results import ranked
+from trainer.sweep.study import Entry
 from trainer.sweep.trial import Trial
 
 _LIVE_ROWS, _FINAL_ROWS = 8, 20

@@ -17,8 +17,8 @@ from trainer.config.saved import to_values
 from trainer.config.settings import MAX_TRIALS, TRANSIENT_KEYS, Config, SweepConfig
 from trainer.config.validate import validate
 from trainer.errors import Refused
-from trainer.runs import trust
-from trainer.runs.folder import FORMAT, SWEEP_FILE, check_format
+from trainer.store import trust
+from trainer.store.folder import FORMAT, SWEEP_FILE, check_format
 from trainer.sweep.space import Dimension, Setting, dimensions, grid_size
 from trainer.sweep.storage import without_password
 

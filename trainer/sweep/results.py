@@ -11,9 +11,9 @@ from trainer import disk
 from trainer.config.saved import read_saved, to_yaml
 from trainer.config.settings import RunnerConfig
 from trainer.report.text import as_text_cell
-from trainer.runs.folder import RunFolder
-from trainer.sweep.ledger import Entry
+from trainer.store.folder import RunFolder
 from trainer.sweep.plan import Plan
+from trainer.sweep.study import Entry
 from trainer.sweep.trial import trial_folder
 
 

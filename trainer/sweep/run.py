@@ -7,17 +7,17 @@ from pathlib import Path
 from trainer import disk
 from trainer.errors import Failed, Refused, TrainerError, explain
 from trainer.runner.distributed import under_torchrun
-from trainer.runs.folder import is_sweep, locked, new_folder, refuse_if_taken
-from trainer.runs.result import Result
 from trainer.signals import stop_requests
+from trainer.store.folder import is_sweep, locked, new_folder, refuse_if_taken
+from trainer.store.result import Result
 from trainer.sweep import results
 from trainer.sweep.display import Display
-from trainer.sweep.ledger import Ledger
 from trainer.sweep.plan import Plan, read_sweep
-from trainer.sweep.rehearsal import Findings, rehearse
+from trainer.sweep.preflight import Findings, rehearse
 from trainer.sweep.scheduler import Scheduler
-from trainer.sweep.seats import seats
+from trainer.sweep.slots import seats
 from trainer.sweep.storage import open_database, open_journal, scrubbed
+from trainer.sweep.study import Ledger
 
 
 def run(plan: Plan) -> Result:

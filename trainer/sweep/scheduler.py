@@ -8,11 +8,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from trainer.config.settings import RunnerConfig
-from trainer.runs.metrics_log import Row
 from trainer.signals import StopRequest
+from trainer.store.metrics_log import Row
 from trainer.sweep.display import Display
-from trainer.sweep.ledger import Entry, Ledger
 from trainer.sweep.plan import Plan
+from trainer.sweep.study import Entry, Ledger
 from trainer.sweep.trial import Trial
 
 

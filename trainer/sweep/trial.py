@@ -9,18 +9,18 @@ from typing import Any
 from trainer.config.overrides import Override
 from trainer.config.saved import read_saved, with_values
 from trainer.config.settings import PATH_KEYS, Config, RunnerConfig
+from trainer.engine.events import Observer, Overview
+from trainer.engine.replica import mark_failed
 from trainer.errors import Unwritable
+from trainer.launch.fit import fit
+from trainer.launch.subprocess import Child
 from trainer.report.loggers import WithLoggers
-from trainer.runs.folder import RunFolder
-from trainer.runs.metrics_log import Row
-from trainer.runs.result import UNFINISHED, Result, finite_or_null
-from trainer.sweep.ledger import Entry
+from trainer.store.folder import RunFolder
+from trainer.store.metrics_log import Row
+from trainer.store.result import UNFINISHED, Result, finite_or_null
 from trainer.sweep.plan import Plan
-from trainer.sweep.seats import seated
-from trainer.training.events import Observer, Overview
-from trainer.training.fit import fit
-from trainer.training.relay import Child
-from trainer.training.replica import mark_failed
+from trainer.sweep.slots import seated
+from trainer.sweep.study import Entry
 
 
 def trial_folder(sweep: Path, plan: Plan, entry: Entry, repeat: int) -> Path:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.batch import Batch, Padded
+from trainer.data.encoders.targets import IGNORED
 from trainer.data.source import TargetKind
-from trainer.data.targets import IGNORED
 from trainer.errors import Refused
 from trainer.schema import Schema
 from trainer.tasks import metrics

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.batch import Batch, Padded
-from trainer.data.samples import named_inputs
+from trainer.data.loading.samples import named_inputs
 from trainer.errors import Refused
 from trainer.schema import Schema
 from trainer.tasks import metrics

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainer.config.component import Component
 from trainer.config.settings import TaskConfig
 from trainer.data.batch import Batch, Padded, map_tensors
-from trainer.data.samples import named_inputs
+from trainer.data.loading.samples import named_inputs
 from trainer.data.source import TargetKind
 from trainer.errors import Refused, suggest
 from trainer.schema import Members, Schema

@@ -1,0 +1,119 @@
+"""Read named arrays from npz, npy, safetensors and IDX files."""
+
+import gzip
+import math
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from trainer.data import cache
+from trainer.data.cache import Arrays
+from trainer.data.readers.files import SPLIT_WORDS, digest, within
+from trainer.errors import Refused, abridge
+
+_IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+def list_files(paths: Sequence[Path]) -> list[Path]:
+    return within(paths, _is_array_file, "no npz, npy, safetensors or IDX files")
+
+
+def read_splits(files: Sequence[Path]) -> dict[str | None, Arrays]:
+    """The arrays in these files, under the split that their names give (`x_test`, `train.npz`) or else under None.
+
+    Arrays of the same name in several files are shards, and are joined in order.
+    """
+    pieces: dict[str | None, dict[str, list[np.ndarray]]] = {}
+    for path in files:
+        for full_name, array in _read(path).items():
+            split, name = _split_and_name(full_name)
+            split = split or (_split_and_name(path.stem)[0] if len(files) > 1 else None)
+            pieces.setdefault(split, {}).setdefault(name, []).append(array)
+    return {
+        split: {name: _joined(parts, files, f"{split} {name}") for name, parts in arrays.items()}
+        for split, arrays in pieces.items()
+    }
+
+
+def _joined(shards: list[np.ndarray], files: Sequence[Path], name: str) -> np.ndarray:
+    def decode(writer: cache.Writer) -> None:
+        dtype = np.result_type(*shards)
+        for piece in (piece for shard in shards for piece in cache.in_pieces(shard)):
+            writer.append(name, piece.astype(dtype))
+
+    if len({shard.shape[1:] for shard in shards}) > 1:
+        raise Refused(f"The files from {files[0]} on do not hold arrays of the same shapes.")
+    if len(shards) == 1:
+        return shards[0]
+    return cache.cached(abridge(files, 2), [files, name], digest(files), decode).arrays[name]
+
+
+def _is_array_file(path: Path) -> bool:
+    known = path.suffix.lower() in (".npz", ".npy", ".safetensors") or _IDX_NAME.fullmatch(path.name)
+    unpacked_beside = path.suffix == ".gz" and path.with_suffix("").exists()
+    return bool(known) and not unpacked_beside
+
+
+def _split_and_name(name: str) -> tuple[str | None, str]:
+    words = re.split(r"[-_. ]", name)
+    split = next((SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS), None)
+    return split, "_".join(word for word in words if word.lower() not in SPLIT_WORDS) if split else name
+
+
+def _read(path: Path) -> Arrays:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".npy":
+            return {path.stem: np.asarray(np.load(path, mmap_mode="c"))}
+        if suffix == ".npz":
+            return _decoded(path, lambda writer: _read_npz(path, writer))
+        if suffix == ".safetensors":
+            tensors = safetensors.torch.load_file(path)
+            return {name: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for name, t in tensors.items()}
+        if match := _IDX_NAME.fullmatch(path.name):
+            name = f"{_split_and_name(match[1])[0] or ''}_{match[2].lower()}".lstrip("_")
+            return _decoded(path, lambda writer: writer.append(name, _read_idx(path)))
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
+        reason = "it holds pickled objects or is not a NumPy file" if "pickle" in str(error) else error
+        raise Refused(f"Cannot read {path}: {reason}.") from None
+    raise Refused(f"{path} is not an npz, npy, safetensors or IDX file. `trainer list` shows the other kinds of data.")
+
+
+def _decoded(path: Path, decode: Callable[[cache.Writer], None]) -> Arrays:
+    return cache.cached(str(path), None, digest([path]), decode).arrays
+
+
+def _read_npz(path: Path, writer: cache.Writer) -> None:
+    """A piece at a time, where np.load would take each array whole."""
+    formats: Any = np.lib.format
+    with zipfile.ZipFile(path) as archive:
+        for name in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(name) as file:
+                is_old = formats.read_magic(file) == (1, 0)
+                read_header = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+                shape, by_columns, dtype = read_header(file)
+                row_bytes = dtype.itemsize * math.prod(shape[1:])
+                if by_columns or dtype.hasobject or not (shape and shape[0] and row_bytes):
+                    file.seek(0)
+                    writer.append(name[:-4], np.atleast_1d(formats.read_array(file, allow_pickle=False)))
+                while piece := file.read(row_bytes * (1 + 2**24 // max(1, row_bytes))):
+                    writer.append(name[:-4], np.frombuffer(piece, dtype).reshape(-1, *shape[1:]))
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in _IDX_TYPES or len(content) < 4 + 4 * content[3]:
+        raise ValueError("it does not begin as an IDX file does")
+    shape = struct.unpack_from(f">{content[3]}I", content, 4)
+    array = np.frombuffer(content, _IDX_TYPES[content[2]], math.prod(shape), 4 + 4 * len(shape)).reshape(shape)
+    return array[:, None] if array.ndim == 3 else array  # images get the channel that convolutions expect

@@ -1,0 +1,78 @@
+"""A table that lists texts or the paths of files, each with its label."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data.readers.labelled_files import Labelled
+from trainer.data.readers.table.columns import infer
+from trainer.data.readers.table.layout import Format
+from trainer.data.readers.table.shards import Shards, list_files
+from trainer.data.readers.table.spellings import word_keys
+from trainer.errors import Refused, abridge
+
+
+class Listing:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        options: Format,
+        column: int | str | None,
+        target: int | str | None,
+        fits: Callable[[list[str]], float],
+    ) -> None:
+        """`fits` scores a column's first cells, to find the items when no column is named."""
+        self.paths, self.column, self.target, self.fits = paths, column, target, fits
+        self.table = Shards(list_files(paths), options, [each for each in (column, target) if each is not None])
+
+    def items(self) -> list[str]:
+        return self._cells(self._column_of_items(None))
+
+    def labelled(self, notice: Callable[[str], None]) -> Labelled:
+        table, file = self.table, self.paths[0].name
+        target = None if self.target is None else table.find(self.target, "data.target")
+        column = self._column_of_items(target)
+        others = [name for name in table.names if name != column]
+        if target is None and len(others) != 1:
+            raise Refused(f"data.target needs a value: the column to predict. {file} has {abridge(table.names)}.")
+        labels, kept = self._labels(target or others[0])
+        if not kept.any():
+            raise Refused(f"No row of {file} has a target.")
+        if not kept.all():
+            notice(f"Left out {(~kept).sum():,} of {len(kept):,} rows in {file}, which have no target.")
+        heading = column if table.shards[0].layout.has_header else None
+        return Labelled(self.paths, self._cells(column), labels, heading).only(kept)
+
+    def _column_of_items(self, target: str | None) -> str:
+        names = [name for name in self.table.names if name != target]
+        if not names or (first := next(self.table.chunks(names), None)) is None:
+            raise Refused(f"{self.paths[0]} has no rows, or no column but the target.")
+        if self.column is not None:
+            return self.table.find(self.column, "data.column")
+        scores = [self.fits(list(map(str, cells[:200].to_pylist()))) for cells in first]
+        return names[scores.index(max(scores))]
+
+    def _cells(self, name: str) -> list[str]:
+        chunks = self.table.chunks([name])
+        return [cell for (cells,) in chunks for cell in cells.cast("string").fill_null("").to_pylist()]
+
+    def _labels(self, name: str) -> tuple[np.ndarray, Any]:
+        """And which rows have one."""
+        (column,) = infer(self.table, [name], {}, lambda rows: None)
+        chunks = [chunk for (chunk,) in self.table.distinct_chunks([name])]
+        if column.reader in ("point", "comma"):
+            labels = np.concatenate([chunk.read(column.reader)[0][chunk.places] for chunk in chunks])
+            return labels, ~np.isnan(labels)
+        labels = np.concatenate([np.array(chunk.text().to_pylist())[chunk.places] for chunk in chunks])
+        return labels, labels != ""
+
+
+def in_one_spelling(labels: np.ndarray, known: Sequence[Any]) -> np.ndarray:
+    """Labels that differ in letter case or Unicode form alone, spelt as they are `known` or else as they first come."""
+    distinct, first_rows, places = np.unique(labels, return_index=True, return_inverse=True)
+    by_preference = [*map(str, known), *distinct[np.argsort(first_rows)].tolist()][::-1]
+    spelling_of, exact = dict(zip(word_keys(by_preference), by_preference, strict=True)), set(known)
+    pairs = zip(distinct.tolist(), word_keys(distinct), strict=True)
+    return np.array([label if label in exact else spelling_of[key] for label, key in pairs])[places]

@@ -1,0 +1,42 @@
+"""A Parquet file as cells. Numbers and timestamps keep their types."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
+
+from trainer.data.readers.table.cells import CELLS_PER_CHUNK, Cells, Chunk, as_text
+from trainer.data.readers.table.layout import Layout
+from trainer.errors import Refused
+
+
+class Parquet(Cells):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with ParquetFile(path) as file:  # not kept open, since there may be thousands of shards
+                self.layout = Layout.named(path, file.schema_arrow.names)
+        except (pa.ArrowException, OSError) as error:
+            raise Refused(f"Cannot read {path}: {error}") from None
+
+    def locate(self, row: int) -> str:
+        return f"{self.path}, row {row + 1}"
+
+    def _chunks(self) -> Iterator[Chunk]:
+        try:
+            with ParquetFile(self.path) as file:
+                for batch in file.iter_batches(max(1_000, CELLS_PER_CHUNK // len(self.layout.names))):
+                    yield [_number_date_or_text(column) for column in batch.columns]
+        except (pa.ArrowException, OSError) as error:
+            raise Refused(f"Cannot read {self.path}: {error}") from None
+
+
+def _number_date_or_text(column: pa.Array) -> pa.Array:
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_timestamp(column.type):
+        return column
+    try:
+        return column.cast(pa.string())
+    except pa.ArrowException:
+        return pa.array(map(as_text, column.to_pylist()), pa.string())

@@ -1,0 +1,68 @@
+"""The keys and the two ways of reading that tables and series share: a training file, and one to match it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trainer.data.readers.table.columns import Column, Kind, infer
+from trainer.data.readers.table.layout import Format
+from trainer.data.readers.table.shards import Shards
+from trainer.data.readers.table.store import Selection, Store, cached_store
+from trainer.data.source import Request
+from trainer.errors import Refused
+
+
+@dataclass
+class TableKeys(Format):
+    target: list[int | str] | None = None  # The columns to predict, by name or by position from 0; -1 is the last.
+    ignore: list[int | str] = field(default_factory=list)  # Columns to leave out.
+    types: dict[str, Kind] = field(default_factory=dict)  # Kinds to force, as in `{zip: category}`.
+
+    def survey(self, paths: Sequence[Path], request: Request, also: Sequence[str] = ()) -> Selection:
+        """Every column but the ignored ones, with the targets as `required`. Those in `also` are read in any case."""
+        table = Shards(paths, self, [*(self.target or ()), *self.ignore, *self.types, *also], request.memory_limit)
+        targets = list(dict.fromkeys(table.find(each, "data.target") for each in self.target or ()))
+        needed = {*targets, *(table.find(each, "data") for each in also)}
+        ignored = {table.find(each, "data.ignore") for each in self.ignore} - needed
+        forced = {(name := table.find(each, "data.types")): Column(name, kind) for each, kind in self.types.items()}
+        if not (names := [name for name in table.names if name not in ignored]):
+            raise Refused("data.ignore leaves no column.")
+        columns = infer(table, names, forced, lambda rows: request.progress("Reading rows", rows, None))
+        return Selection(table, columns, targets, {"headerless": _headerless(table, targets)})
+
+    def survey_like(self, paths: Sequence[Path], known: Sequence[Column], fitted: Any, request: Request) -> Selection:
+        """Another file, whose columns must be of the kinds that training found, however it spells them."""
+        by_name = {column.name: column for column in known}
+        if headerless := fitted["headerless"]:
+            table = self._open_by_position(paths, headerless, request)
+        else:
+            table = Shards(paths, self, list(by_name), request.memory_limit)
+        return Selection(table, infer(table, list(by_name), by_name, lambda rows: None), required=[])
+
+    def store_like(
+        self, paths: Sequence[Path], known: Sequence[Column], required: Sequence[str], fitted: Any, request: Request
+    ) -> Store:
+        def select() -> Selection:
+            return replace(self.survey_like(paths, known, fitted, request), required=list(required))
+
+        return cached_store(paths, [asdict(self), known], request, select)
+
+    def _open_by_position(self, paths: Sequence[Path], headerless: dict[str, Any], request: Request) -> Shards:
+        """The columns stand as they did in training, with the targets or without."""
+        names, inputs = headerless["names"], headerless["inputs"]
+        # Commas in a lone column of text would otherwise pass for a separator.
+        separator = self.separator or (headerless["separator"] if len(inputs) == 1 else None)
+        options = replace(self, names=None, header=bool(self.header), separator=separator)
+        table = Shards(paths, options, (), request.memory_limit)
+        for shard in table.shards:
+            fitting = {len(inputs): inputs, len(names): names}.get(len(shard.layout.names), shard.layout.names)
+            shard.layout = replace(shard.layout, names=fitting)
+        return table
+
+
+def _headerless(table: Shards, targets: Sequence[str]) -> dict[str, Any] | None:
+    if table.shards[0].layout.has_header:
+        return None
+    inputs = [name for name in table.names if name not in targets]
+    return {"names": table.names, "inputs": inputs, "separator": table.shards[0].separator}

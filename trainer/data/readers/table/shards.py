@@ -1,0 +1,126 @@
+"""A table as it lies on disk: one file, or several shards with the same columns in any order."""
+
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from trainer.data.readers import files
+from trainer.data.readers.table.cells import Cells, Chunk
+from trainer.data.readers.table.delimited import Delimited
+from trainer.data.readers.table.distinct import Distinct
+from trainer.data.readers.table.layout import Format, name_key
+from trainer.data.streams import prefetch
+from trainer.errors import Refused, abridge, suggest
+
+_MOST_KEPT_BYTES, _SMALL_CHUNK_BYTES = 400 << 20, 1 << 20
+
+
+class Shards:
+    def __init__(self, paths: Sequence[Path], options: Format, sought: Sequence[int | str], memory: int = 0) -> None:
+        """`sought` are columns that the table should have. With `memory` to spare, a second pass need not read."""
+        names = [each for each in sought if isinstance(each, str) and not each.lstrip("-").isdecimal()]
+        first = _open(paths[0], options, names, None)
+        self.shards = [first, *(_open(path, options, first.layout.names, first) for path in paths[1:])]
+        self.options = options
+        self._room = min(memory // 2, _MOST_KEPT_BYTES)
+        self._kept: deque[dict[str, Distinct]] = deque()
+
+    @property
+    def names(self) -> list[str]:
+        return self.shards[0].layout.names
+
+    def find(self, wanted: int | str, key: str) -> str:
+        """A column by name or, if none has that name, by position from 0; -1 is the last."""
+        if str(wanted) in self.names:
+            return str(wanted)
+        if found := [name for name in self.names if name_key(name) == name_key(wanted)]:
+            return found[0]
+        if re.fullmatch(r"-?\d+", str(wanted)) and -len(self.names) <= int(wanted) < len(self.names):
+            return self.names[int(wanted)]
+        first, hint = self.shards[0], suggest(str(wanted), self.names)
+        if not first.layout.has_header:
+            hint += " It seems to have no header: give a position, data.names or data.header=true."
+        raise Refused(f"{key}: {first.path} has no column {wanted!r}. {hint}")
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        """Whichever columns are asked for, the rows are cut at the same places."""
+        waiting: list[Chunk] = []
+        waiting_types: dict[str, pa.DataType] = {}
+        size = 0
+        for shard in self.shards:
+            places = _places(shard, names)
+            for chunk in shard.chunks():
+                types = {name: column.type for name, column in zip(shard.layout.names, chunk, strict=True)}
+                # Small shards are joined, since each column of each chunk has its fixed cost.
+                if waiting and (types != waiting_types or size > _SMALL_CHUNK_BYTES):
+                    yield _joined(waiting)
+                    waiting, size = [], 0
+                waiting.append([chunk[place] for place in places])
+                waiting_types, size = types, size + sum(column.get_total_buffer_size() for column in chunk)
+        if waiting:
+            yield _joined(waiting)
+
+    def distinct_chunks(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
+        """From memory if the pass before could keep them, letting each go as it is used; else from the files."""
+        kept, self._kept = self._kept, deque()
+        if not (kept and kept[0].keys() >= set(names)):
+            yield from self._read_and_keep(names)
+            return
+        while kept:
+            chunk = kept.popleft()
+            yield [chunk[name] for name in names]
+
+    def _read_and_keep(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
+        kept: deque[dict[str, Distinct]] = deque()
+        missing = self.options.missing or ()
+        room, self._room = self._room, 0  # no pass follows the second
+        for columns in prefetch([Distinct.of(column, missing) for column in each] for each in self.chunks(names)):
+            yield columns
+            kept.append(dict(zip(names, columns, strict=True)))
+            if (room := room - sum(column.nbytes for column in columns)) < 0:
+                kept.clear()
+        self._kept = kept
+
+    def locate(self, row: int) -> str:
+        for shard in self.shards[:-1]:
+            if row < (size := sum(len(chunk[0]) for chunk in shard.chunks())):
+                return shard.locate(row)
+            row -= size
+        return self.shards[-1].locate(row)
+
+
+def list_files(paths: Sequence[Path]) -> list[Path]:
+    suffixes = ", ".join(files.TABLE_SUFFIXES)
+    return files.within(paths, files.is_table, f"no table. Tables are read from {suffixes}")
+
+
+def _open(path: Path, options: Format, sought: Collection[str], like: Cells | None) -> Cells:
+    """Each format's library is imported only for a file that needs it."""
+    suffix = files.suffix_of(path)
+    if suffix in (".parquet", ".pq"):
+        from trainer.data.readers.table.parquet import Parquet
+
+        return Parquet(path)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        from trainer.data.readers.table.json_lines import JsonLines
+
+        return JsonLines(path, options)
+    if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        from trainer.data.readers.table.spreadsheets import Sheet
+
+        return Sheet(path, options, sought)
+    return Delimited(path, options, sought, like)
+
+
+def _places(shard: Cells, names: Sequence[str]) -> list[int]:
+    places = {name_key(name): place for place, name in enumerate(shard.layout.names)}
+    if lacking := [name for name in names if name_key(name) not in places]:
+        raise Refused(f"{shard.path} lacks the columns {abridge(lacking)}. It has {abridge(shard.layout.names)}.")
+    return [places[name_key(name)] for name in names]
+
+
+def _joined(chunks: Iterable[Chunk]) -> Chunk:
+    return [parts[0] if len(parts) == 1 else pa.concat_arrays(parts) for parts in zip(*chunks, strict=True)]

@@ -1,0 +1,190 @@
+"""A table's columns as arrays: numbers and dates as floats, categories as codes, free text as lists of codes.
+
+Nothing here is fitted, so one cache entry serves every seed and fold.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from trainer.data import cache
+from trainer.data.cache import Arrays
+from trainer.data.readers import files
+from trainer.data.readers.table import spellings
+from trainer.data.readers.table.columns import NUMERIC, Column
+from trainer.data.readers.table.distinct import Distinct
+from trainer.data.readers.table.shards import Shards
+from trainer.data.readers.table.survey import MAX_DISTINCT
+from trainer.data.source import Request
+from trainer.errors import abridge
+
+UNLISTED = -1  # the code of a value past MAX_DISTINCT
+_MOST_TOKENS_PER_CELL = 2_000
+
+
+class Vocabulary:
+    """Values in order of first appearance, each under the key that it is matched by."""
+
+    def __init__(self) -> None:
+        self.codes: dict[str, int] = {}
+        self.spellings: list[str] = []
+
+    def encode(self, keys: pa.Array, spelt: pa.Array) -> NDArray[np.int32]:
+        codes, listed = self.codes, keys.to_pylist()
+        found = np.fromiter(map(codes.get, listed, repeat(UNLISTED)), np.int32, len(listed))
+        new = np.flatnonzero(found == UNLISTED)
+        for place, spelling in zip(new.tolist(), spelt.take(new).to_pylist(), strict=True):
+            if listed[place] not in codes and len(codes) < MAX_DISTINCT:
+                codes[listed[place]] = len(codes)
+                self.spellings.append(spelling)
+            found[place] = codes.get(listed[place], UNLISTED)
+        return found
+
+
+@dataclass
+class Selection:
+    """What to store of a table."""
+
+    table: Shards
+    columns: list[Column]
+    required: list[str]  # a row that lacks one of these is left out
+    roles: Any = None  # whatever the source notes of the columns' parts, kept with the store
+
+
+@dataclass
+class Store:
+    columns: list[Column]  # every column that was looked at
+    arrays: Arrays
+    vocabularies: dict[str, list[str]]  # for each category or text column, the spelling of each code
+    dropped: int = 0  # rows without a target
+    notices: Sequence[str] = ()
+    roles: Any = None
+
+    def __post_init__(self) -> None:
+        groups = (_of_kinds(self.columns, NUMERIC), _of_kinds(self.columns, ("category",)))
+        self._places = {column.name: place for group in groups for place, column in enumerate(group)}
+
+    def __len__(self) -> int:
+        return len(self.arrays["numbers"])
+
+    def place(self, name: str) -> int:
+        """Which column of `numbers` or `codes` holds it."""
+        return self._places[name]
+
+    def details(self, uses: Mapping[str, str]) -> list[dict[str, str]]:
+        return [
+            {
+                "column": each.name,
+                "kind": each.kind,
+                "use": uses.get(each.name, "left out"),
+                "missing": f"{each.missing:,}",
+                "range": each.extent,
+            }
+            for each in self.columns
+        ]
+
+    def values(self, name: str) -> NDArray[Any]:
+        return self.arrays["codes" if name in self.vocabularies else "numbers"][:, self.place(name)]
+
+    def tokens(self, name: str, rows: NDArray[np.integer]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """Every token of these rows: which of them it belongs to, and its code."""
+        starts, stops = self.arrays[f"spans {name}"][rows].T
+        owners = np.repeat(np.arange(len(rows)), stops - starts)
+        places = np.arange(len(owners)) + (stops - np.cumsum(stops - starts))[owners]
+        return owners, self.arrays[f"tokens {name}"][places]
+
+
+def cached_store(paths: Sequence[Path], options: Any, request: Request, select: Callable[[], Selection]) -> Store:
+    def decode(writer: cache.Writer) -> dict[str, Any]:
+        selection = select()
+        table, columns = selection.table, selection.columns
+        vocabularies = {each.name: Vocabulary() for each in _of_kinds(columns, ("category", "text"))}
+        dropped = 0
+        for arrays, left_out in _convert(selection, vocabularies):
+            for name, array in arrays.items():
+                is_span = name.startswith("spans ")
+                writer.append(name, array + writer.length(f"tokens {name[6:]}") if is_span else array)
+            dropped += left_out
+            request.progress("Converting rows", writer.length("numbers"), None)
+        notices = [
+            f"Skipped {each.layout.titles} title line(s) in {each.path.name}."
+            for each in table.shards[:3]
+            if each.layout.titles
+        ]
+        spelt = {name: each.spellings for name, each in vocabularies.items()}
+        return {
+            "columns": list(map(asdict, columns)),
+            "vocabularies": spelt,
+            "dropped": dropped,
+            "notices": notices,
+            "roles": selection.roles,
+        }
+
+    entry = cache.cached(abridge(paths, 2), [paths, options], files.digest(paths), decode)
+    columns = [Column(**each) for each in entry.notes["columns"]]
+    store = Store(**entry.notes | {"columns": columns, "arrays": entry.arrays})
+    for text in store.notices:
+        request.notice(text)
+    return store
+
+
+def stores_in_passing(selection: Selection) -> Iterator[Store]:
+    """The table a chunk at a time, for one pass that leaves nothing in the cache."""
+    columns = selection.columns
+    vocabularies = {each.name: Vocabulary() for each in _of_kinds(columns, ("category", "text"))}
+    for arrays, _ in _convert(selection, vocabularies):
+        yield Store(columns, arrays, {name: each.spellings for name, each in vocabularies.items()})
+        vocabularies.update({name: Vocabulary() for name in vocabularies})
+
+
+def _of_kinds(columns: Sequence[Column], kinds: Sequence[str]) -> list[Column]:
+    return [column for column in columns if column.kind in kinds]
+
+
+def _convert(selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> Iterator[tuple[Arrays, int]]:
+    """Each chunk's arrays, and how many rows it lost for lack of a required value."""
+    required = set(selection.required)
+    numeric, categories, texts = (_of_kinds(selection.columns, kinds) for kinds in (NUMERIC, ["category"], ["text"]))
+    names = [column.name for column in _of_kinds(selection.columns, (*NUMERIC, "category", "text"))]
+    for distinct in selection.table.distinct_chunks(names):
+        chunks, rows = dict(zip(names, distinct, strict=True)), len(distinct[0].places)
+        numbers, codes = np.empty((len(numeric), rows)), np.empty((len(categories), rows), np.int32)
+        kept = np.ones(rows, bool)
+        for values, column in zip(numbers, numeric, strict=True):
+            chunk = chunks[column.name]
+            values[:] = chunk.read(str(column.reader))[0][chunk.places]
+            if column.name in required:
+                kept &= ~np.isnan(values)
+        for coded, column in zip(codes, categories, strict=True):
+            chunk = chunks[column.name]
+            text = _category_text(chunk)
+            coded[:] = vocabularies[column.name].encode(spellings.word_key(text), text)[chunk.places]
+            if column.name in required:
+                kept &= pc.binary_length(text).to_numpy()[chunk.places] > 0
+        arrays: Arrays = {"numbers": numbers.T[kept], "codes": codes.T[kept]}
+        for column in texts:
+            spans, tokens = _tokenised(chunks[column.name], vocabularies[column.name])
+            # In this order, since the spans are moved past the tokens that are stored before these.
+            arrays |= {f"spans {column.name}": spans[kept], f"tokens {column.name}": tokens}
+        yield arrays, int((~kept).sum())
+
+
+def _category_text(chunk: Distinct) -> pa.Array:
+    """Codes such as 7 are one category whether a program wrote them as `7` or as `7.0`."""
+    return pc.replace_substring_regex(chunk.text(), r"^(-?\d+)[.,]0+$", r"\1")
+
+
+def _tokenised(chunk: Distinct, vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """Where each row's tokens start and stop, and the codes of the tokens."""
+    lists = pc.list_slice(spellings.tokens(chunk.text()), 0, _MOST_TOKENS_PER_CELL)
+    lengths, words = lists.value_lengths().to_numpy(), pc.dictionary_encode(lists.flatten())
+    ends = np.cumsum(lengths, dtype=np.int64)
+    codes = vocabulary.encode(words.dictionary, words.dictionary)[words.indices.to_numpy()]
+    return np.stack([ends - lengths, ends], 1)[chunk.places], codes

@@ -1,0 +1,127 @@
+"""`data=images`: a folder for each class, or a table with a column of paths."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+
+from trainer.config.coerce import Within
+from trainer.data import cache
+from trainer.data.batch import EMPTY, Batch
+from trainer.data.encoders import pretrained
+from trainer.data.loading.augment import DRAWS, Augment
+from trainer.data.loading.gathered import ArraySplit, as_tensor, present
+from trainer.data.loading.order import Keys, Rows
+from trainer.data.readers import files, pictures
+from trainer.data.readers.labelled_files import Labelled, below
+from trainer.data.readers.pictures import SUFFIXES, Framing
+from trainer.data.source import Epoch, Inputs, Request, Split
+from trainer.data.sources.labelled import LabelledSource
+from trainer.errors import Refused, abridge
+from trainer.schema import Field, Schema
+from trainer.seeding import derive
+
+Side = Annotated[int, Within(at_least=1, below=4097)]
+
+
+class ImageSplit(ArraySplit):
+    def __init__(self, images: np.ndarray, target: np.ndarray, rows: Rows | None, augment: Augment) -> None:
+        super().__init__({"input": images}, target, rows)
+        self.augment, self.augments = augment, augment.augments
+
+    def batches(self, chunk: list[Keys], epoch: Epoch) -> list[Batch]:
+        if not (epoch.training and self.augments):
+            return super().batches(chunk, epoch)
+        return [self._augmented(keys, epoch) if len(keys.own) else EMPTY for keys in chunk]
+
+    def _augmented(self, keys: Keys, epoch: Epoch) -> Batch:
+        """Draws and partners are dealt for the whole batch, so that an image's fate does not depend on the replicas."""
+        assert epoch.schema.target
+        generator = np.random.default_rng(derive(epoch.seed, "augment", epoch.number, keys.position))
+        everyones_draws = generator.random((len(keys.everyones), DRAWS), np.float32)
+        draws = torch.from_numpy(everyones_draws[keys.share]).to(epoch.device, epoch.dtype)
+
+        def fetch(places: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+            (images,), labels = self.gather(self.rows[places], epoch)
+            return images.to(epoch.device), labels.to(epoch.device)
+
+        images, labels = fetch(keys.own)
+        if self.augment.mixup:
+            partners = fetch(np.roll(keys.everyones, 1)[keys.share])
+            images, labels = self.augment.mix(images, labels, *partners, draws, len(epoch.schema.target.classes or ()))
+        return Batch(self.augment.transform(images, draws), labels, len(labels))
+
+
+@dataclass
+class Images(Augment, LabelledSource):
+    size: list[Side] | None = None  # A side, or [height, width]. By default the images' own, up to 96.
+    channels: Literal[1, 3] | None = None  # By default 1 if the images are all grey.
+
+    suffixes = SUFFIXES
+
+    def likeness(self, cells: list[str]) -> float:
+        return sum(each.lower().endswith(SUFFIXES) for each in cells)
+
+    def find(self, paths: Sequence[Path], request: Request) -> Labelled:
+        if paths[0].is_file() and not files.is_table(paths[0]):
+            raise Refused(f"{paths[0]} is neither a table of paths nor a folder with a folder for each class.")
+        found = super().find(paths, request)
+        if found.is_in_table:
+            return replace(found, items=_from_table_or_here(found.items, paths[0]))
+        # Among photos gathered from the web, the odd GIF is a site's "image not found".
+        is_gif = np.array([path.lower().endswith(".gif") for path in found.items])
+        if 0 < is_gif.mean() < 0.01:
+            request.notice(f"Left out as stray, among images of other formats: {abridge(found.only(is_gif).items, 3)}.")
+            return found.only(~is_gif)
+        return found
+
+    def fit(self, train: Labelled, rows: Rows, request: Request) -> tuple[Any, Field]:
+        fitted = request.fitted or asdict(self._framing([train.items[row] for row in rows], request))
+        dims = ("channel", "height", "width")
+        return fitted, Field(dims, (fitted["channels"], fitted["height"], fitted["width"]), "float32", divisor=255)
+
+    def decode(self, found: Labelled, fitted: Any, request: Request) -> cache.Entry:
+        def decode(writer: cache.Writer) -> dict[str, str]:
+            content = hashlib.sha256(found.labels.tobytes())
+            for images, digest in pictures.decode_all(found.items, Framing.within(fitted), request.workers):
+                writer.append("images", images)
+                content.update(digest)
+                request.progress("Decoding images", writer.length("images"), len(found.items))
+            return {"digest": content.hexdigest()}
+
+        return cache.cached(abridge(found.paths, 2), [found.paths, fitted], found.stamp, decode)
+
+    def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split:
+        return ImageSplit(decoded.arrays["images"], labels, rows, self)
+
+    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+        names: list[str] = []
+        for path in paths:
+            is_table = files.is_table(path)
+            names += _from_table_or_here(self.listing([path]).items(), path) if is_table else below(path, SUFFIXES)
+        if not names:
+            raise Refused(f"There are no images in {abridge(paths)}.")
+        done = 0
+        for images, _ in pictures.decode_all(names, Framing.within(fitted), request.workers):
+            batch = Batch(present(as_tensor(images), schema.input, torch.float32), None, len(images))
+            yield Inputs(batch, {"path": names[done : done + batch.size]})
+            done += batch.size
+
+    def _framing(self, paths: list[str], request: Request) -> Framing:
+        framing = pretrained.framing(request.pretrained) if request.pretrained else pictures.usual_framing(paths)
+        if self.size and len(self.size) > 2:
+            raise Refused(f"data.size: expected a side or [height, width], got {self.size}.")
+        framing = replace(framing, height=self.size[0], width=self.size[-1]) if self.size else framing
+        return replace(framing, channels=self.channels or framing.channels)
+
+
+def _from_table_or_here(names: list[str], table: Path) -> list[str]:
+    """Paths in a table start at the table's folder, or else at the working directory."""
+    names = [name.replace("\\", "/") for name in names]
+    is_here = os.path.exists(names[0]) and not os.path.exists(table.parent / names[0])
+    return [os.path.join(Path.cwd() if is_here else table.parent, name) for name in names]

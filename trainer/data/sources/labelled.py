@@ -1,0 +1,105 @@
+"""What images and documents share: items with a label each, listed, split, and decoded once into the cache."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from trainer.data import cache
+from trainer.data.encoders.targets import describe_target, encode_target, with_statistics
+from trainer.data.loading.order import Rows
+from trainer.data.readers import files, labelled_files
+from trainer.data.readers.labelled_files import Labelled
+from trainer.data.readers.table.layout import Format
+from trainer.data.source import Data, Request, Source, Split
+from trainer.data.splitting import Holdout
+from trainer.errors import abridge
+from trainer.schema import Field, Schema
+
+if TYPE_CHECKING:
+    from trainer.data.readers.table.listing import Listing
+
+
+@dataclass
+class LabelledSource(Format, Source):
+    column: int | str | None = None  # In a table, the column of paths or texts. By default the likeliest.
+    target: int | str | None = None  # In a table, the column of labels.
+
+    suffixes: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def likeness(self, cells: list[str]) -> float:
+        """How much a table's column looks like the one that holds the items."""
+
+    @abstractmethod
+    def fit(self, train: Labelled, rows: Rows, request: Request) -> tuple[Any, Field]:
+        """The preprocessing, as JSON, and the input that it gives."""
+
+    @abstractmethod
+    def decode(self, found: Labelled, fitted: Any, request: Request) -> cache.Entry:
+        """Its notes hold a `digest` of the content."""
+
+    @abstractmethod
+    def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split: ...
+
+    def load(self, request: Request) -> Data:
+        return self.load_labelled(self.split_paths(request), request)
+
+    def load_labelled(self, paths: dict[str, list[Path]], request: Request) -> Data:
+        found = {split: self.find(each, request) for split, each in paths.items()}
+        # A run of format 1 took each spelling for a class, and must go on with those.
+        joins_spellings = not request.fitted or request.fitted.get("joins_spellings", False)
+        spelt = _respelt(found["train"], ()) if joins_spellings else found["train"].labels
+        target = describe_target(spelt, (), request.target_kind, "data.path")
+        labels = {split: _encoded(each, target) for split, each in found.items()}
+        holdout, label_of = Holdout.of(request.config, set(paths), val=0.1, test=0.1), labels["train"].__getitem__
+        rows = holdout.random(len(labels["train"]), request.seed, label_of if target.classes else None)
+
+        fitted, field = self.fit(found["train"], rows["train"], request)
+        fitted = fitted | {"joins_spellings": joins_spellings}
+        schema = Schema({"input": field}, with_statistics(target, label_of, rows["train"]))
+        decoded = {split: self.decode(each, fitted, request) for split, each in found.items()}
+        splits = {split: self.as_split(decoded[split], labels[split]) for split in found}
+        splits |= {split: self.as_split(decoded["train"], labels["train"], chosen) for split, chosen in rows.items()}
+        fingerprints = {
+            files.key_of(split): {"name": abridge(paths[split]), "digest": each.notes["digest"]}
+            for split, each in decoded.items()
+        }
+        return Data(schema, splits, fingerprints, fitted=fitted)
+
+    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+        assert schema.target
+        found = self.find(paths, request)
+        labels = _encoded(found, schema.target)
+        return self.as_split(self.decode(found, fitted, request), labels)
+
+    def split_paths(self, request: Request) -> dict[str, list[Path]]:
+        return labelled_files.with_split_folders(files.split_paths(request.config), request.notice, self.suffixes)
+
+    def find(self, paths: Sequence[Path], request: Request) -> Labelled:
+        if paths[0].is_file():
+            return self.listing(paths).labelled(request.notice)
+        return labelled_files.from_folders(paths, self.suffixes, request.notice)
+
+    def listing(self, paths: Sequence[Path]) -> "Listing":
+        from trainer.data.readers.table.listing import (
+            Listing,  # Arrow takes a while to import, and folders need none of it
+        )
+
+        return Listing(paths, self, self.column, self.target, self.likeness)
+
+
+def _encoded(found: Labelled, target: Field) -> np.ndarray:
+    return encode_target(_respelt(found, target.classes or ()), target, abridge(found.paths))
+
+
+def _respelt(found: Labelled, known: Sequence[Any]) -> np.ndarray:
+    """Labels that people typed into a table. Folders are told apart as the file system does."""
+    if found.labels.dtype.kind != "U" or not found.is_in_table:
+        return found.labels
+    from trainer.data.readers.table.listing import in_one_spelling
+
+    return in_one_spelling(found.labels, known)

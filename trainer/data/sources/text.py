@@ -1,0 +1,100 @@
+"""`data=text`: running text for a language model or, where the texts have labels, documents."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.data import cache
+from trainer.data.encoders import tokenizer
+from trainer.data.encoders.targets import IGNORED
+from trainer.data.encoders.tokenizer import Tokens
+from trainer.data.loading.gathered import GatheredSplit
+from trainer.data.loading.order import Rows
+from trainer.data.readers import files, labelled_files, text_files
+from trainer.data.source import Data, Epoch, Request, Split
+from trainer.data.sources.documents import Documents
+from trainer.data.splitting import Holdout
+from trainer.data.streams import buffered_collate
+from trainer.errors import Refused, abridge
+from trainer.schema import Field, Schema
+from trainer.seeding import derive
+
+
+class WindowSplit(GatheredSplit):
+    """Running text cut into windows, each of which predicts the tokens that follow its own."""
+
+    def __init__(self, tokens: Tokens, context: int, where: str) -> None:
+        if len(tokens) < 2:
+            raise Refused(f"{where} has {len(tokens)} tokens, too few to predict any.")
+        super().__init__(np.arange(-(-(len(tokens) - 1) // context), dtype=np.int32), [tokens], context)
+        self.tokens, self.context = tokens, context
+
+    def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
+        places = rows[:, None].astype(np.int64) * self.context + np.arange(self.context + 1)
+        # Training cuts the text at other places in each epoch, and wraps round at its end.
+        offset = derive(epoch.seed, "offset", epoch.number) % self.context if epoch.training else 0
+        window = torch.from_numpy(self.tokens[(places + offset) % len(self.tokens)].astype(np.int64))
+        past_the_end = torch.from_numpy(places[:, 1:] >= len(self.tokens))
+        return [window[:, :-1].contiguous()], window[:, 1:].masked_fill(past_the_end, IGNORED)
+
+
+class Text(Documents):
+    def load(self, request: Request) -> Data:
+        paths = self.split_paths(request)
+        first, may_be_classes = paths["train"][0], request.target_kind != "tokens"
+        has_classes = may_be_classes and first.is_dir() and len(labelled_files.by_class(first, self.suffixes)) > 1
+        if has_classes or self.target is not None or files.is_table(first):
+            return self.load_labelled(paths, request)
+        sources = {split: text_files.find(each) for split, each in paths.items()}
+        spans, fitted = self._survey(sources["train"], Holdout.of(request.config, set(paths), val=0.1, test=0), request)
+        sequence = Field(("length",), (fitted["context"],), "int64", vocab_size=tokenizer.restore(fitted).size)
+        schema = Schema({"input": sequence}, sequence)
+        parts = self._tokens(sources["train"], fitted, spans, request).arrays
+        splits = {name: self.labelled(sources[name], schema, fitted, request) for name in sources if name != "train"}
+        splits |= {name: WindowSplit(tokens, fitted["context"], f"The {name} split") for name, tokens in parts.items()}
+        return Data(schema, splits, files.fingerprints(sources), fitted=fitted)
+
+    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+        if not (schema.target and schema.target.vocab_size):
+            return super().labelled(paths, schema, fitted, request)
+        entry = self._tokens(text_files.find(paths), fitted, {"all": (0, None)}, request)
+        return WindowSplit(entry.arrays["all"], fitted["context"], abridge(paths))
+
+    def _survey(self, train: list[Path], holdout: Holdout, request: Request) -> tuple[dict[str, Any], Any]:
+        """The characters that each split spans, and the preprocessing."""
+        kind = self.tokenizer or request.pretrained or "char"
+
+        def survey(_: cache.Writer) -> tuple[dict[str, Any], Any]:
+            spans = holdout.in_order(sum(map(len, text_files.pieces(train, self.encoding))))
+            if "train" not in spans:
+                raise Refused(f"{abridge(train)} holds no text.")
+            texts = text_files.pieces(train, self.encoding, *spans["train"])
+            return spans, None if request.fitted else tokenizer.fit(kind, self.vocab_size, texts)
+
+        options = [
+            train,
+            "survey",
+            tokenizer.identity(kind),
+            self.vocab_size,
+            self.encoding,
+            holdout,
+            bool(request.fitted),
+        ]
+        spans, learnt = cache.cached(abridge(train, 2), options, files.digest(train), survey).notes
+        fitted = request.fitted or learnt
+        return spans, fitted | {"context": self.context or fitted.get("context", 64)}
+
+    def _tokens(self, sources: list[Path], fitted: Any, spans: dict[str, Any], request: Request) -> cache.Entry:
+        def decode(writer: cache.Writer) -> None:
+            restored = tokenizer.restore(fitted)
+            for name, span in spans.items():
+                writer.append(name, np.empty(0, restored.storage_type))
+                for group in buffered_collate(text_files.pieces(sources, self.encoding, *span), 8, 0, collate=list):
+                    writer.append(name, np.concatenate(restored.encode(group)))
+                    request.progress("Tokenising", writer.length(name), None)
+
+        options = [sources, spans, self.encoding, tokenizer.digest(fitted | {"context": 0})]
+        return cache.cached(abridge(sources, 2), options, files.digest(sources), decode)

@@ -1,0 +1,62 @@
+"""A task that learns from an earlier run. It lives here, and not with the others, because it opens a run."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config.coerce import Within
+from trainer.config.settings import Positive
+from trainer.data.batch import Batch
+from trainer.errors import Refused
+from trainer.inference.predictor import Predictor, load
+from trainer.tasks.classification import Classification
+from trainer.tasks.losses import Count
+
+
+@dataclass
+class Distillation(Classification):
+    """The share `alpha` of the training loss is the divergence from the teacher's softened scores."""
+
+    teacher: Path
+    temperature: Positive = 2.0
+    alpha: Annotated[float, Within(at_least=0, below=1.000001)] = 0.7
+
+    def describe(self) -> str:
+        return f"distillation from {self.teacher.name}"
+
+    def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
+        """Evaluation reports the loss on the labels alone, which compares with that of any other run."""
+        total, count = super().loss(output, batch)
+        if not output.requires_grad:
+            return total, count
+        with torch.no_grad():
+            taught = self._teacher.task.forward(self._teacher.model.to(output.device), batch)
+        student, teacher = ((self.logits(each, batch) / self.temperature).log_softmax(1) for each in (output, taught))
+        divergence = nn.functional.kl_div(student, teacher, reduction="sum", log_target=True)
+        return (1 - self.alpha) * total + self.alpha * self.temperature**2 * divergence, count
+
+    def check(self, output: Any, batch: Batch) -> None:
+        super().check(output, batch)
+        theirs, ours = (
+            (each.describe_inputs(), each.target and each.target.classes)
+            for each in (self._teacher.schema, self.schema)
+        )
+        if theirs != ours:
+            raise Refused(f"task.teacher was trained on inputs and classes {theirs}, but this data has {ours}.")
+
+    def state_dict(self) -> dict[str, int]:
+        return {"teacher_step": self._teacher.step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if state != self.state_dict():
+            raise Refused(
+                f"task.teacher has trained on: its best step was {state['teacher_step']}, and is {self._teacher.step}."
+            )
+
+    @cached_property
+    def _teacher(self) -> Predictor:
+        return load(self.teacher)

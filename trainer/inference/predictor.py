@@ -1,0 +1,160 @@
+"""A run's model with its preprocessing, ready to predict."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from trainer.config.imports import expose_user_code
+from trainer.config.overrides import Override
+from trainer.config.settings import Config
+from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, map_tensors
+from trainer.data.loading.gathered import arrange, present
+from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
+from trainer.data.readers.files import expand
+from trainer.data.source import Data, Inputs, Request, Source
+from trainer.data.streams import collate
+from trainer.engine.build import Assembly, bind_task, build_model, open_source
+from trainer.engine.events import Observer
+from trainer.errors import Refused, abridge
+from trainer.runner.choices import choose
+from trainer.runner.group import Group
+from trainer.runner.runner import Runner
+from trainer.schema import Field, Schema
+from trainer.store.checkpoints import Checkpoints
+from trainer.store.folder import RunFolder, check_same_data
+from trainer.tasks.task import Task
+
+
+@dataclass
+class Predictor:
+    """Inputs are a file's path, a Dataset, or arrays with a row for each sample, in a dict or tuple if several."""
+
+    config: Config
+    schema: Schema
+    fitted: Any
+    model: nn.Module  # the bare module, in eval mode
+    task: Task
+    runner: Runner
+    step: int
+    observer: Observer
+
+    def __call__(self, inputs: Any) -> Any:
+        """The model's output, on the CPU."""
+        if not isinstance(inputs, Dataset):
+            return self.outputs(self.preprocess(inputs))
+        source, request = self.source()
+        batches = source.from_dataset(inputs, self.schema, request, self.runner.dtype)
+        return concatenate([self.outputs(each) for each in batches])
+
+    def predict(self, inputs: Any) -> Any:
+        """For each sample, its class label or its value."""
+        return self.task.predict(self(inputs))["prediction"]
+
+    def preprocess(self, inputs: Any) -> Any:
+        """The inputs as the bare module takes them."""
+        if isinstance(inputs, str | os.PathLike):
+            return concatenate([piece.batch.input for piece in self.read([Path(inputs)])])
+        if self.fitted and "height" not in self.schema.input.dims:
+            raise Refused(f"This run reads files, as {self.config.data.component.name} does. Give a path.")
+        given = named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"": inputs}
+        if self.schema.call == "single":  # whatever it is called
+            given["input"] = next((values for name, values in given.items() if not name.endswith("mask")), None)
+        if missing := [name for name in self.schema.inputs if given.get(name) is None]:
+            raise Refused(f"The model takes {self.schema.describe_inputs()}, and was not given {abridge(missing)}.")
+        masks = {key: values for key, values in given.items() if key not in self.schema.inputs}
+        masked = [
+            with_mask(self._present(given[name], field), name, masks if field.has_mask else {})
+            for name, field in self.schema.inputs.items()
+        ]
+        return arrange(masked, self.schema)
+
+    def read(self, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Inputs]:
+        source, request = self.source()
+        found = expand([path.absolute() for path in paths], "predict")
+        return source.unlabelled(found, self.schema, self.fitted, replace(request, keep=keep))
+
+    @torch.no_grad()
+    def outputs(self, inputs: Any) -> Any:
+        """From inputs that are already preprocessed."""
+        fields = zip(self.schema.inputs.values(), named_inputs(inputs).values(), strict=False)
+        if self.task.takes_mask and any(field.has_mask and may_be_padded(values) for field, values in fields):
+            raise Refused("Some sequences end in zeros, which may be padding. Give a `mask` that is true elsewhere.")
+        share, outputs = self.runner.scatter(inputs), []
+        batch = Batch(floats_as(self.runner.dtype, share), None, len(next(leaves(share))))
+        with self.runner.autocast():
+            for part in batch.split(4 * self.config.data.batch_size):
+                outputs.append(map_tensors(Tensor.cpu, self.task.forward(self.model, self.runner.place(part))))
+        return self.runner.gather(concatenate(outputs) if outputs else None)
+
+    def source(self) -> tuple[Source, Request]:
+        return open_source(self.config, self.observer)
+
+    def beside(self, data: Data) -> Assembly:
+        return Assembly(self.config, self.runner, replace(data, schema=self.schema), self.model, self.task)
+
+    def with_data(self, check: bool = True) -> Assembly:
+        """This model beside the data that it was trained on, which must be unchanged for the splits to hold."""
+        source, request = self.source()
+        data = source.load(replace(request, fitted=self.fitted, needs_classes=False))
+        if check and self.config.run.dir:
+            check_same_data(RunFolder(self.config.run.dir).record().fingerprints, data.fingerprints)
+        return self.beside(data)
+
+    def _present(self, values: Any, field: Field) -> Any:
+        if isinstance(values, list):
+            values = collate(values)
+            values = Padded.whole(values) if field.has_mask and isinstance(values, Tensor) else values
+        if isinstance(values, list):
+            return values
+        if isinstance(values, Padded):
+            return Padded(self._present(values.values, field), values.mask)
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+        if field.divisor != 1 and tensor.is_floating_point():
+            raise Refused(f"The model was trained on uint8 images, which it scales itself, but got {tensor.dtype}.")
+        if not field.is_variable:
+            wanted = [size for size in field.shape if size != 1]
+            if tensor.ndim == 0 or [size for size in tensor.shape[1:] if size != 1] != wanted:
+                raise Refused(f"The input has shape {list(tensor.shape)}, but the model takes {field}.")
+            tensor = tensor.reshape(len(tensor), *field.shape)  # type: ignore[arg-type]
+        return present(tensor, field, self.runner.dtype)
+
+
+def load(
+    path: Path, checkpoint: int | str = "best", overrides: Sequence[Override] = (), observer: Observer | None = None
+) -> Predictor:
+    folder, checkpoints = RunFolder(path), Checkpoints(path)
+    # The hardware that trained it may not be here.
+    here = {"runner.device": "cpu", "runner.replicas": 1, "runner.compile": False}
+    config = folder.open_config([*(Override(key, value) for key, value in here.items()), *overrides])
+    if config.runner.precision != "fp64" and not any(each.key == "runner.precision" for each in overrides):
+        config = replace(config, runner=replace(config.runner, precision="auto"))
+    expose_user_code(config)
+    schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config.runner), Group())
+    step = _pick_step(checkpoints, checkpoint)
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(config, schema, runner)
+    load_scored_weights(model, checkpoints, step)
+    task = bind_task(config, schema, model, runner)
+    return Predictor(config, schema, folder.fitted(), model.eval(), task, runner, step, observer or Observer())
+
+
+def load_scored_weights(model: nn.Module, checkpoints: Checkpoints, step: int) -> None:
+    try:
+        model.load_state_dict(checkpoints.scored_weights(step))
+    except RuntimeError as error:
+        raise Refused(f"{checkpoints.path(step)} does not fit the model as it is now built: {error}") from None
+
+
+def _pick_step(checkpoints: Checkpoints, which: int | str) -> int:
+    best, steps = checkpoints.best_step(), checkpoints.steps()
+    step = {"best": best, "last": steps[-1]}.get(str(which), which)
+    if step not in steps:
+        raise Refused(f"checkpoint={which}: expected best, last or one of the steps kept: {abridge(steps)}.")
+    return int(step)

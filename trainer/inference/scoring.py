@@ -1,0 +1,39 @@
+"""`trainer eval`: a saved run's metrics on its test split, or on other files."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from trainer.data.readers.files import expand
+from trainer.data.source import Data
+from trainer.engine.evaluate import evaluate_beside_baseline
+from trainer.errors import Refused
+from trainer.inference.predictor import Predictor
+
+_LOADING = ("data.test", "data.batch_size", "data.workers", "data.memory_limit")
+
+
+@dataclass
+class Scored:
+    step: int
+    metrics: dict[str, float]
+    baseline: dict[str, float]
+    baseline_name: str
+
+
+def score(trained: Predictor, changed_keys: Collection[str]) -> Scored:
+    """Test data with a path of its own is read alone. A held-out split needs the data that it was held out of."""
+    config = trained.config
+    source, request = trained.source()
+    if config.data.test_path and (source.reads_paths or "data.test_path" in changed_keys):
+        paths = expand(config.data.test_path, "data.test_path")
+        data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.fitted, request)}, {})
+        assembly = trained.beside(data)
+    elif reading := [key for key in changed_keys if key.startswith("data.") and not key.startswith(_LOADING)]:
+        raise Refused(f"{reading[0]} says how to read another file, and none is given: trainer eval RUN FILE.")
+    else:
+        assembly = trained.with_data(check=not any(key.startswith("data.test") for key in changed_keys))
+    split = next((name for name in ("test", "val") if name in assembly.data.splits), None)
+    if split is None:
+        raise Refused("This run has no test or validation split. Give it one: data.test_path=FILE.")
+    baseline, metrics = evaluate_beside_baseline(assembly, split)
+    return Scored(trained.step, metrics, baseline, trained.task.trivial_name)

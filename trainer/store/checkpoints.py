@@ -1,0 +1,138 @@
+"""Checkpoints: a dict of named parts, written whole into a temporary folder, synced, and only then renamed."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from trainer import disk
+from trainer.errors import Refused
+from trainer.store import state, tensor_files
+from trainer.store.folder import FORMAT, check_format
+
+Parts = dict[str, Any]
+# These parts get a file of their own, keyed as the module's state_dict() is, for other programs to load.
+_WEIGHTS = ("model", "ema")
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError)
+
+
+class Damaged(Refused):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
+
+    def save(self, step: int, parts: Parts, best_step: int | None, keep: int) -> None:
+        final, partial = self.path(step), self.folder / ".partial"
+        with disk.writing(final, "Earlier checkpoints are unharmed."):
+            shutil.rmtree(partial, ignore_errors=True)
+            try:
+                partial.mkdir(parents=True)
+                checksums = _write_parts(partial, parts)
+                manifest = {"format": FORMAT, "step": step, "best_step": best_step, "crc32": checksums}
+                (partial / "manifest.json").write_text(json.dumps(manifest, indent=2))
+                for path in (*partial.iterdir(), partial):
+                    disk.sync(path)
+                partial.rename(final)
+                disk.sync(self.folder)
+            except OSError:
+                shutil.rmtree(partial, ignore_errors=True)
+                raise
+            self._prune(keep)
+
+    def load(self, step: int, weights_only: bool = False) -> Parts:
+        path = self.path(step)
+        try:
+            manifest = self._manifest(step)
+            check_format(manifest["format"], path)
+
+            def checked(name: str) -> Path:
+                if tensor_files.checksum(path / name) != manifest["crc32"][name]:
+                    raise ValueError(f"{name} does not match its checksum")
+                return path / name
+
+            parts = json.loads(checked("state.json").read_bytes())
+            weights = {name: load_file(checked(f"{name}.safetensors")) for name in _WEIGHTS if name in parts}
+            if weights_only and not any(parts[name]["dict"] for name in weights):
+                return weights
+            # Copied, since these are trained on in place and outlive their file.
+            tensors = {name: each.clone() for name, each in load_file(checked("state.safetensors")).items()}
+        except (*_UNREADABLE, SafetensorError) as error:
+            raise Damaged(f"The checkpoint {path} is damaged: {error}.") from None
+        parts = {name: state.decode(part, tensors) for name, part in parts.items()}
+        return parts | {name: weights[name] | parts[name] for name in weights}
+
+    def scored_weights(self, step: int) -> dict[str, Any]:
+        """The weights that evaluation scored at this step: the averaged ones, if the run kept an average."""
+        parts = self.load(step, weights_only=True)
+        return parts["model"] | parts.get("ema", {})
+
+    def load_newest(self, notice: Callable[[str], None]) -> Parts | None:
+        """The newest checkpoint that is whole; None if there never was one. Damaged ones are set aside, not deleted."""
+        damaged: dict[int, Damaged] = {}
+        for step in reversed(self.steps()):
+            try:
+                parts = self.load(step)
+            except Damaged as error:
+                damaged[step] = error
+                continue
+            for newer, damage in damaged.items():
+                notice(f"{damage} Going on from step {step}.")
+                self.path(newer).rename(self.folder / f"damaged-{newer:08d}-{os.urandom(3).hex()}")
+            return parts
+        if damaged:
+            raise Refused("\n".join([*map(str, damaged.values()), "There is no earlier one to go on from."]))
+        return None
+
+    def best_step(self) -> int:
+        """The step that scored best or, with no validation, the last."""
+        if best := next(self._bests(self.steps()[::-1]), None):
+            return best
+        raise Refused(f"{self.folder.parent} has no checkpoint yet.")
+
+    def _manifest(self, step: int) -> dict[str, Any]:
+        return json.loads((self.path(step) / "manifest.json").read_bytes())
+
+    def _bests(self, steps: list[int]) -> Iterator[int]:
+        """The best step as each of these checkpoints knew it, leaving out those that cannot be read."""
+        for step in steps:
+            with suppress(*_UNREADABLE):
+                yield self._manifest(step)["best_step"] or step
+
+    def _prune(self, keep: int) -> None:
+        """Keep the newest, and the best that each of those knew, since the run may have to go on from any of them."""
+        steps = self.steps()
+        kept = {*steps[-keep:], *self._bests(steps[-keep:])}
+        for step in set(steps) - kept:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+            shutil.rmtree(self.path(step).rename(self.folder / ".partial"))
+
+
+def _write_parts(folder: Path, parts: Parts) -> dict[str, int]:
+    """Returns each file's checksum."""
+    rest = dict(parts)
+    for name in parts.keys() & _WEIGHTS:
+        tensor_files.write(folder / f"{name}.safetensors", parts[name])
+        rest[name] = {key: value for key, value in parts[name].items() if not isinstance(value, Tensor)}
+    tensors: dict[str, Tensor] = {}
+    encoded = {name: state.encode(part, name, tensors) for name, part in rest.items()}
+    (folder / "state.json").write_text(json.dumps(encoded))
+    tensor_files.write(folder / "state.safetensors", tensors)
+    return {path.name: tensor_files.checksum(path) for path in sorted(folder.iterdir())}

@@ -1,0 +1,163 @@
+"""A run's folder: who may write it, and the config and record that define the run."""
+
+import errno
+import itertools
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trainer import __version__, disk
+from trainer.config.imports import own_targets
+from trainer.config.overrides import Override
+from trainer.config.saved import read_saved, to_yaml
+from trainer.config.settings import Config
+from trainer.errors import Refused, Unwritable, abridge
+from trainer.store import trust
+
+FORMAT = 2
+RUNS = Path("runs")
+SWEEP_FILE = "sweep.json"
+_CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", SWEEP_FILE)
+OWN_FILES = (*_CONTENTS, "run.json", "preprocessing.json")
+
+
+@dataclass
+class Record:
+    """`run.json`: what the run began with, besides its config."""
+
+    schema: dict[str, Any]
+    fingerprints: dict[str, dict[str, str]]
+    modules: dict[str, str]  # a digest of each of the user's modules
+    choices: dict[str, Any]
+    derived: dict[str, Any] = field(default_factory=dict)  # the keys that the recipe set
+    overrides: list[dict[str, Any]] = field(default_factory=list)  # made on resume: step, key, from, to
+    signatures: list[str] = field(default_factory=list)
+    format: int = FORMAT
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.record_file = path / "run.json"
+
+    def holds_run(self) -> bool:
+        return self.config_file.is_file() and self.record_file.is_file()
+
+    def record(self) -> Record:
+        saved = disk.read_json(self.record_file)
+        try:
+            check_format(saved["format"], self.path)
+            return Record(**saved)
+        except (LookupError, TypeError):
+            raise Refused(f"{self.record_file} is damaged.") from None
+
+    def fitted(self) -> Any:
+        file = self.path / "preprocessing.json"
+        return disk.read_json(file) if file.exists() else None
+
+    def open_config(self, overrides: Sequence[Override] = ()) -> Config:
+        """The run's config, if it is safe to build: made by this user, free of foreign code, or expressly trusted."""
+        if not self.holds_run():
+            lacking = "run.json" if self.config_file.exists() else "config.yaml"
+            raise Refused(f"{self.path} holds no run: it has no {lacking}.")
+        config = read_saved(self.config_file, overrides)
+        config = replace(config, run=replace(config.run, dir=self.path.absolute(), resume=True))
+        return vouched(config, self.config_file, self.record().signatures, overrides)
+
+    def write(self, config: Config, record: Record, fitted: Any) -> None:
+        text = to_yaml(config)
+        # The record goes first and keeps the last signature too, so a kill between the two files loses nothing.
+        record.signatures = [*record.signatures[-1:], *filter(None, [trust.sign(text)])]
+        disk.write_json(self.record_file, asdict(record))
+        if fitted is not None:
+            disk.write_json(self.path / "preprocessing.json", fitted)
+        disk.write_text(self.config_file, text)
+
+
+def vouched(config: Config, file: Path, signatures: list[str], overrides: Sequence[Override]) -> Config:
+    """The config that was read from `file`, if building it runs no stranger's code."""
+    consents = config.trust and any(each.key == "trust" for each in overrides)  # the file cannot consent for the user
+    signature = trust.sign(file.read_text(encoding="utf-8"))
+    if consents or (signature is not None and signature in signatures):
+        return config
+    if targets := own_targets(config):
+        raise Refused(
+            f"{file.parent} was not made by this user on this machine, or its config was edited, and opening it would "
+            f"run {abridge(targets)}. If you trust it, add trust=true, and run.code=FOLDER if its modules have moved."
+        )
+    return replace(config, run=replace(config.run, code=(Path.cwd(),)), loggers=())
+
+
+def check_same_data(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> None:
+    for key in old | new:
+        before, now = old.get(key), new.get(key)
+        if not (before and now and before["digest"] == now["digest"]):
+            was, is_now = (each["name"] if each else "not set" for each in (before, now))
+            detail = was if was == is_now else f"it was {was}, and is {is_now}"
+            raise Refused(f"The data under {key} has changed since the run began: {detail}.")
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise Refused(f"{path} has format {version}, and trainer {__version__} reads up to {FORMAT}. Upgrade trainer.")
+
+
+def refuse_if_taken(path: Path) -> None:
+    if taken := [name for name in _CONTENTS if os.path.lexists(path / name)]:
+        advice = f"Continue it with `trainer resume {path}`, or choose" if len(taken) > 1 else "Choose"
+        raise Refused(f"run.dir: {path} already holds {abridge(taken)}. {advice} another folder.")
+
+
+def new_folder(name: str) -> Path:
+    """`runs/NAME/TIMESTAMP`, with a number added if another job took that second."""
+    stem = RUNS.absolute() / name / time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        path = stem if number == 1 else stem.with_name(f"{stem.name}-{number}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not os.path.lexists(path):
+                path.mkdir()
+                break
+        except OSError as error:
+            if not os.path.lexists(path):
+                raise Refused(f"Cannot create {path}: {error.strerror}. Set run.dir.") from None
+    return path
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the folder against other jobs. The system lets go when the process ends, however it ends."""
+    lock = FileLock(path / ".lock")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=2)  # time for the workers of a job that was just killed to follow it
+    except Timeout:
+        raise Refused(f"{path} is in use by another job.") from None
+    except OSError as error:
+        kind = Unwritable if error.errno in (errno.ENOSPC, errno.EDQUOT) else Refused
+        raise kind(f"run.dir: cannot write to {path}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_sweep(path: Path) -> bool:
+    return (path / SWEEP_FILE).is_file()
+
+
+def find_runs(root: Path, into_sweeps: bool = False) -> list[Path]:
+    """The runs and sweeps at or below a folder, in order of name; or, `into_sweeps`, each sweep's trials."""
+    found = []
+    for folder, children, files in os.walk(root):
+        if ("run.json" in files and "config.yaml" in files) or (SWEEP_FILE in files and not into_sweeps):
+            found.append(Path(folder))
+            children.clear()
+    return sorted(found)

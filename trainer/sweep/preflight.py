@@ -1,0 +1,85 @@
+"""Before any trial starts, take one step in a child: to refuse what none could do, fill the cache, and size a trial."""
+
+import importlib
+import random
+import resource
+import sys
+import sysconfig
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import wait
+
+import psutil
+import torch
+
+from trainer.config.saved import with_values
+from trainer.engine.build import assemble, wants_range_test, with_every_default
+from trainer.engine.events import Observer
+from trainer.engine.state import Session, monitor_direction
+from trainer.errors import Refused, Unwritable
+from trainer.launch.subprocess import Child
+from trainer.runner.choices import choose
+from trainer.runner.group import Group
+from trainer.runner.runner import Runner
+from trainer.signals import Interrupted
+from trainer.store.folder import is_sweep
+from trainer.sweep.plan import Plan
+from trainer.sweep.space import Setting
+
+_ATTEMPTS = 16
+
+
+@dataclass
+class Findings:
+    higher_is_better: bool
+    fingerprints: dict[str, dict[str, str]]
+    memory: int  # bytes that one trial adds
+    fit_on_gpu: int | None  # how many trials one GPU has room for
+    libraries: list[str]  # the installed modules that a trial imports
+
+
+def rehearse(plan: Plan, observer: Observer) -> Findings:
+    """Settings are tried until one works, since the fault of one setting must fail only its own trials."""
+    generator = random.Random(0)
+    drawn = [{each.key: each.at(generator.random() * bool(n)) for each in plan.space} for n in range(_ATTEMPTS)]
+    failures = []
+    for setting in {repr(each): each for each in drawn}.values():
+        with closing(Child("The first check", partial(_take_one_step, plan, setting), observer)) as child:
+            while not child.done:
+                wait([child.connection], timeout=1)
+                child.receive()
+        if isinstance(child.outcome, Findings):
+            for name in child.outcome.libraries:  # imported once here, they are inherited by every trial
+                with suppress(Exception):
+                    importlib.import_module(name)
+            return child.outcome
+        if isinstance(child.outcome, Interrupted | Unwritable):
+            raise child.outcome
+        failures.append(child.outcome)
+    raise Refused(str(failures[0]))
+
+
+def _take_one_step(plan: Plan, setting: Setting, observer: Observer) -> Findings:
+    modules, resident = set(sys.modules), psutil.Process().memory_info().rss
+    config = with_every_default(plan.config(setting | plan.repeats[0]))
+    config = with_values(config, {"optim.lr": 1e-3}) if wants_range_test(config) else config
+    runner = Runner(choose(replace(config.runner, replicas=1, compile=False)), Group())
+    with runner.tuned():
+        assembly = assemble(config, runner, observer)
+        session = Session(assembly, is_new=not (config.run.dir and is_sweep(config.run.dir)))
+        if not session.validates:
+            raise Refused("A sweep ranks its trials on a validation split, and this data has none.")
+        mode = config.train.monitor_mode if plan.metric == config.train.monitor else "auto"
+        higher_is_better = monitor_direction(assembly, plan.metric, mode, key="sweep.metric")
+        with closing(assembly.steps("train", workers=0)) as steps:
+            session.stepper(next(steps), 0, attention=False)
+    fit_on_gpu = None
+    if runner.device.type == "cuda":
+        # A process holds about a gigabyte of CUDA's own, besides its tensors.
+        fit_on_gpu = 1 + torch.cuda.mem_get_info()[0] // (torch.cuda.max_memory_reserved() + 2**30)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in list(sys.modules.items())}
+    libraries = [name for name, file in files.items() if name not in modules and file.startswith(installed)]
+    return Findings(higher_is_better, assembly.data.fingerprints, max(1, peak - resident), fit_on_gpu, libraries)
