@@ -1,15 +1,75 @@
-"""What every child process of ours has in common."""
+"""The cores and memory that this process may use, and what every child process of ours has in common."""
 
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
+
+# On macOS, a forked child crashes in Metal and other system frameworks if its parent has used them.
+START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer if a container's CPU quota is less."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Rounded down: threads that wait for each other would all stall whenever the quota ran out.
+    return max(1, int(min([count, *map(_cpu_quota, _cgroups("cpu"))])))
+
+
+def available_memory() -> int:
+    """The bytes that this process can still take, within the machine's memory and a container's limit."""
+    import psutil
+
+    return max(0, int(min([psutil.virtual_memory().available, *map(_memory_left, _cgroups("memory"))])))
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's control group and of those above it, any of which may set a limit.
+
+    A container often sees its own group as the root, so some of these do not exist.
+    """
+    folders = []
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):  # version 2 lists none
+                mount = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
+                group = Path(name.lstrip("/"))
+                folders += [mount / ancestor for ancestor in (group, *group.parents)]
+    return folders
+
+
+def _cpu_quota(cgroup: Path) -> float:
+    words = _read_words(cgroup / "cpu.max")
+    words = words or _read_words(cgroup / "cpu.cfs_quota_us") + _read_words(cgroup / "cpu.cfs_period_us")
+    if len(words) != 2 or not words[0].isdigit():  # no limit is "max" or -1
+        return math.inf
+    return int(words[0]) / int(words[1])
+
+
+def _memory_left(cgroup: Path) -> float:
+    limit = _read_words(cgroup / "memory.max") or _read_words(cgroup / "memory.limit_in_bytes")
+    usage = _read_words(cgroup / "memory.current") or _read_words(cgroup / "memory.usage_in_bytes")
+    if not (limit and usage and limit[0].isdigit()):
+        return math.inf
+    words = _read_words(cgroup / "memory.stat")
+    counts = dict(zip(words[::2], words[1::2], strict=False))
+    # Cached files count as used, but the kernel gives them up on demand.
+    cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+    return int(limit[0]) - int(usage[0]) + cached
+
+
+def _read_words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
 
 
 def die_with_parent() -> None:

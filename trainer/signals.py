@@ -1,13 +1,18 @@
-"""SIGINT and SIGTERM. At first they end the command at once; once there is work to lose, they ask for a stop."""
+"""SIGINT, SIGTERM and SIGHUP. At first they end the command; once there is work to lose, they ask for a stop."""
 
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from types import FrameType
+from typing import NoReturn
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SECONDS_TO_UNWIND = 5  # for StopNow to get out of a read, before the process is ended without a save
+_POLL_SECONDS = 0.25
 
 
 class Interrupted(BaseException):
@@ -18,39 +23,141 @@ class Interrupted(BaseException):
         self.number = number
 
 
+class StopNow(Interrupted):
+    """Raised out of a read that is still blocked some seconds after a stop signal."""
+
+
+class _Reads:
+    """A context manager that only notes which read is under way, so that a step pays next to nothing for it."""
+
+    __slots__ = ("count", "current")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.current: int | None = None
+
+    def __enter__(self) -> None:
+        self.current = self.count = self.count + 1
+
+    def __exit__(self, *_: object) -> None:
+        self.current = None
+
+
 class StopRequest:
+    """`signal` is the first stop signal that came, for the training loop to poll."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
         self._interrupts = 0
+        self._reads = _Reads()
+        self._overdue_read: int | None = None
+
+    def interruptible(self) -> _Reads:
+        """Use `with` around a wait for data. If that is still blocked soon after a signal, it raises `StopNow`."""
+        return self._reads
 
     def handle(self, number: int, _: FrameType | None) -> None:
-        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT:
+            self._interrupts += 1
         if self._interrupts > 1:
-            if os.isatty(1):
-                os.write(1, b"\x1b[?25h\n")  # the live display hides the cursor
-            os._exit(128 + number)
+            _exit_at_once(number)
         self.signal = self.signal or number
+        if self._overdue_read is not None and self._overdue_read == self._reads.current:
+            self._overdue_read = None
+            raise StopNow(self.signal)
+
+    def break_blocked_reads(self, patience: float, number: int, done: threading.Event) -> None:
+        """Watch from another thread, once the signal `number` has come, for a read that takes over `patience`."""
+        read, since, nudged_at = None, 0.0, 0.0
+        while True:
+            now = time.monotonic()
+            if read is None or read != self._reads.current:
+                read, since = self._reads.current, now
+            elif now - since > patience + _SECONDS_TO_UNWIND:  # in C code, where Python runs no handler
+                _exit_at_once(number, "A read is blocked. `trainer resume` goes on from the last checkpoint.\n")
+            elif now - max(since, nudged_at) > patience:
+                self._overdue_read, nudged_at = read, now
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            if done.wait(_POLL_SECONDS):
+                return
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    """Turn signals into a request that the caller looks at. A second SIGINT ends the process there and then."""
+def stop_requests(patience: float | None = 2) -> Iterator[StopRequest]:
+    """Turn signals into a request that the caller polls. A second SIGINT ends the process there and then.
+
+    `patience` is how many seconds an `interruptible` read may take after a signal; None if the caller has no reads.
+    """
     request = StopRequest()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS if on_main_thread}
-    try:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in _heeded_signals():
+                previous = signal.signal(number, request.handle)
+                # A calling program gets its handlers back. Our own command is ending, and must not be cut short.
+                if previous is not _interrupt:
+                    stack.callback(signal.signal, number, previous)
+            if patience is not None:
+                stack.enter_context(_on_signal(partial(request.break_blocked_reads, patience)))
         yield request
-    finally:
-        # A calling program gets its handlers back. Our own command is ending, which a late signal must not cut short.
-        for number, previous in before.items():
-            if previous is not _interrupt:
-                signal.signal(number, previous)
 
 
 def interrupt_on_signals() -> None:
-    for number in STOP_SIGNALS:
+    for number in _heeded_signals():
         signal.signal(number, _interrupt)
+
+
+def ignore_signals() -> None:
+    """For a helper process. Terminals and job schedulers signal every process, and the main one needs its helpers."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _heeded_signals() -> list[int]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+
+
+@contextmanager
+def _on_signal(action: Callable[[int, threading.Event], None]) -> Iterator[None]:
+    """Call `action` in a thread at the first stop signal, even if the main thread is blocked in C code.
+
+    It is given the signal's number, and an event that is set when the block ends.
+    """
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    done = threading.Event()
+
+    def wait_for_signal() -> None:
+        while not done.is_set():
+            if (number := os.read(reader, 1)[0]) in STOP_SIGNALS:
+                action(number, done)
+
+    thread = threading.Thread(target=wait_for_signal, name="trainer-signals", daemon=True)
+    previous = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    thread.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        done.set()
+        with suppress(BlockingIOError):
+            os.write(writer, b"\0")
+        thread.join()
+        os.close(reader)
+        os.close(writer)
 
 
 def _interrupt(number: int, _: FrameType | None) -> None:
     raise Interrupted(number)
+
+
+def _exit_at_once(number: int, message: str = "") -> NoReturn:
+    with suppress(OSError):
+        if os.isatty(1):
+            os.write(1, b"\x1b[?25h\n")  # the live display hides the cursor
+        os.write(2, message.encode())
+    os._exit(128 + number)
+
+
+# Otherwise a signal to a forked child would pass for one to its parent.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
