@@ -265,9 +265,11 @@ def test_a_foreign_run_of_stock_parts_opens_without_its_code_folder(cli):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("trainer.models.mlp.Mlp", "os.system\n  command: touch pwned"),
-        ("trainer.models.mlp.Mlp", "trainer.data.cache.Path\n  _args_: [pwned]"),
-        ("trainer.models.mlp.Mlp", "trainer.data.cache.os.mkdir\n  path: pwned"),
+        ("model/mlp", "os.system\n  command: touch pwned"),
+        ("model/mlp", "trainer.data.cache.Path\n  _args_: [pwned]"),
+        ("model/mlp", "trainer.models.mlp.nn.Module"),
+        ("model/mlp", "model/../model/mlp"),
+        ("model/mlp", "trainer.data.cache.os.mkdir\n  path: pwned"),
         ("dropout: 0.0", "dropout: {_target_: os.mkdir, path: pwned}"),
         ("loss: null", "loss: os.mkdir"),
         ("seed: 0", "seed: ${oc.decode:'0'}"),

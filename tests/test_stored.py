@@ -9,15 +9,15 @@ from harness import Run, Sweep
 from samples import read_csv
 from stored.make import RUNS
 
-from trainer.store.folder import FORMAT
+ARCHIVES = sorted((Path(__file__).parent / "stored").glob("format-*.tar.gz"))
 
-pytestmark = pytest.mark.parametrize("version", range(1, FORMAT + 1))
+pytestmark = pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name.partition(".")[0])
 
 
 @pytest.fixture(autouse=True)
-def unpacked(cli, version):
-    with tarfile.open(Path(__file__).parent / f"stored/format-{version}.tar.gz") as archive:
-        archive.extractall(filter="data")
+def unpacked(cli, archive):
+    with tarfile.open(archive) as stored:
+        stored.extractall(filter="data")
 
 
 def assert_ends_as_it_did(run):

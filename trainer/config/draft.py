@@ -10,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.component import located
 from trainer.config.files import SearchPath
+from trainer.config.options import class_path
 from trainer.config.settings import DEFAULT_OPTIONS, Config
 from trainer.errors import Refused
 
@@ -98,7 +99,7 @@ class Draft:
                 raise Refused(f"{key} ({origin}): expected a position in a list of {len(parent)}.")
             parent[int(keys[-1])] = value
         else:
-            if keys[-1] == "_target_" and parent.get("_target_") not in (None, value):
+            if keys[-1] == "_target_" and _is_another_class(parent.get("_target_"), value):
                 self.clear_arguments(keys[:-1], f"{key}={value}")
             parent[keys[-1]] = value
         self._forget(key)
@@ -107,6 +108,10 @@ class Draft:
     def _forget(self, key: str) -> None:
         for stale in [each for each in self.origins if f"{each}.".startswith(f"{key}.")]:
             del self.origins[stale]
+
+
+def _is_another_class(old: Any, new: Any) -> bool:
+    return old is not None and class_path(str(old)) != class_path(str(new))
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.component import Component, components_in
+from trainer.config.options import our_classes
 from trainer.config.settings import Config
 from trainer.errors import Refused, suggest
 
 # Classes only, and no deeper than this: a longer name could walk from a module's imports to any function.
-_STOCK = re.compile(
-    r"(trainer\.(data\.sources|models|optim|tasks|inference)\.[a-z_]+|torch\.(nn|optim|optim\.lr_scheduler))\.[A-Z]\w*"
-)
+_STOCK = re.compile(r"(trainer\.(models|optim|tasks)\.[a-z_]+|torch\.(nn|optim|optim\.lr_scheduler))\.[A-Z]\w*")
 _STOCK_MODULES = ("trainer.", "torch.nn.modules.", "torch.optim")
-_BUILDABLE = {"Module", "Optimizer", "LRScheduler", "Source", "Task", "Schedule"}
+_BUILDABLE = {"Module", "Optimizer", "LRScheduler", "Task", "Schedule"}
 
 _user_folders: list[str] = []
 
@@ -87,6 +86,9 @@ def user_module_digests(folders: Sequence[Path]) -> dict[str, str]:
 
 
 def is_stock(component: Component) -> bool:
+    """Whether the target is safe to build for a stranger: an option of ours, or a layer, loss or optimizer."""
+    if component.target in our_classes().values():
+        return True
     if not _STOCK.fullmatch(component.target):
         return False
     found = locate(component)

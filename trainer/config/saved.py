@@ -11,6 +11,7 @@ from trainer.config import files
 from trainer.config.component import Component
 from trainer.config.compose import compose
 from trainer.config.draft import Draft, flatten
+from trainer.config.options import option_name, rename_targets
 from trainer.config.overrides import Override, escape, unescape
 from trainer.config.settings import TRANSIENT_KEYS, Config, Slot
 from trainer.config.validate import setting_names, validate
@@ -25,12 +26,15 @@ def to_values(config: Config) -> dict[str, Any]:
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(_map_text(to_values(config), escape))
+    return OmegaConf.to_yaml(_map_text(rename_targets(to_values(config), option_name), escape))
 
 
 def read_saved(path: Path, overrides: Sequence[Override] = ()) -> Config:
+    return from_saved(files.read(path), overrides)
+
+
+def from_saved(file: files.ConfigFile, overrides: Sequence[Override] = ()) -> Config:
     """A run's config under new overrides. It may be a stranger's, so it includes nothing and resolves nothing."""
-    file = files.read(path)
     draft = Draft(_map_text(file.values, lambda text: escape(unescape(text))))
     draft.origins = {".".join(keys): file.origin(keys) for keys in file.lines}
     draft = compose(overrides, start=draft)
@@ -54,9 +58,19 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """Each key that differs between a stored config and a new one, with both values.
+
+    A key that neither sets is left out: it is newer than the stored config, and holds its default.
+    """
     before, after = dict(flatten(to_values(old))), dict(flatten(to_values(new)))
-    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    keys = [key for key in before | after if _is_set(key, old) or _is_set(key, new)]
+    return {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
+
+
+def _is_set(key: str, config: Config) -> bool:
+    """Whether a file or an override gave the key, the mapping that holds it, or an item of it."""
+    setting = ".".join(key.split(".")[:2])
+    return any(f"{given}.".startswith(f"{setting}.") for given in config.origins)
 
 
 def _plain(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.component import Component, located
+from trainer.config.options import class_path
 from trainer.config.settings import Config, Slot
 from trainer.errors import Refused, require, suggest
 
@@ -66,6 +67,7 @@ class _Validator:
     def _component(self, values: dict[str, Any], key: str) -> Component:
         arguments = dict(values)
         target, partial = arguments.pop("_target_", None), arguments.pop("_partial_", False)
+        target = class_path(target) if isinstance(target, str) else target
         if not isinstance(target, str) or not all(part.isidentifier() for part in target.split(".")):
             where = located(f"{key}._target_", self.origins)
             raise Refused(f"{where}: expected a dotted name such as nets.Mlp, got {target!r}.")

@@ -8,7 +8,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from trainer.config.files import read_quickly
+from trainer.config.options import option_name
 from trainer.config.settings import Config
 from trainer.errors import Refused, abridge
 from trainer.schema import Schema
@@ -21,7 +21,7 @@ def fitted_earlier(config: Config) -> Any:
     earlier = config.model.weights or config.task.component.args.get("teacher")
     if not earlier or not (run := RunFolder(Path(earlier))).holds_run():
         return None
-    same_source = read_quickly(run.config_file).get("data", {}).get("_target_") == config.data.component.target
+    same_source = run.stored_config().option("data") == option_name(config.data.component.target)
     return run.fitted() if same_source else None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.config.draft import flatten
 from trainer.config.files import read_quickly
+from trainer.config.options import class_path
 from trainer.report.text import duration, number, value
 from trainer.store.folder import is_sweep
 from trainer.store.result import Result
@@ -67,7 +68,5 @@ def table_rows(runs: Sequence[Summary]) -> list[dict[str, str]]:
 def _config(path: Path) -> dict[str, Any]:
     """With each `_target_` under its slot's name, as the class alone."""
     flat = dict(flatten(read_quickly(path / "config.yaml")))
-    return {
-        key.removesuffix("._target_"): str(each).rpartition(".")[2] if key.endswith("._target_") else each
-        for key, each in flat.items()
-    }
+    classes = {key: class_path(str(flat[key])).rpartition(".")[2] for key in flat if key.endswith("._target_")}
+    return {key.removesuffix("._target_"): setting for key, setting in (flat | classes).items()}

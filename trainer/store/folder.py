@@ -1,6 +1,7 @@
 """A run's folder: who may write it, and the config and record that define the run."""
 
 import errno
+import hashlib
 import itertools
 import os
 import time
@@ -13,14 +14,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trainer import __version__, disk
+from trainer.config import files
 from trainer.config.imports import own_targets
 from trainer.config.overrides import Override
-from trainer.config.saved import read_saved, to_yaml
+from trainer.config.saved import from_saved, to_yaml
 from trainer.config.settings import Config
 from trainer.errors import Refused, Unwritable, abridge
-from trainer.store import trust
+from trainer.store import migrate, trust
 
-FORMAT = 2
+FORMAT = 3
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", SWEEP_FILE)
@@ -38,6 +40,8 @@ class Record:
     derived: dict[str, Any] = field(default_factory=dict)  # the keys that the recipe set
     overrides: list[dict[str, Any]] = field(default_factory=list)  # made on resume: step, key, from, to
     signatures: list[str] = field(default_factory=list)
+    migrated: dict[str, Any] = field(default_factory=dict)  # the keys that keep an earlier release's behaviour
+    older_files: dict[str, int] = field(default_factory=dict)  # by digest, the format of files that were to be replaced
     format: int = FORMAT
 
 
@@ -46,6 +50,7 @@ class RunFolder:
         self.path = path
         self.config_file = path / "config.yaml"
         self.record_file = path / "run.json"
+        self.preprocessing_file = path / "preprocessing.json"
 
     def holds_run(self) -> bool:
         return self.config_file.is_file() and self.record_file.is_file()
@@ -54,20 +59,37 @@ class RunFolder:
         saved = disk.read_json(self.record_file)
         try:
             check_format(saved["format"], self.path)
-            return Record(**saved)
+            return Record(**migrate.record(saved, saved["format"]))
         except (LookupError, TypeError):
             raise Refused(f"{self.record_file} is damaged.") from None
 
     def fitted(self) -> Any:
-        file = self.path / "preprocessing.json"
-        return disk.read_json(file) if file.exists() else None
+        """`preprocessing.json` in today's format, or None if the run fitted nothing."""
+        file, record = self.preprocessing_file, self.record()
+        fitted = disk.read_json(file) if file.exists() else None
+        version = _format_of(file, record)
+        if version == FORMAT:
+            return fitted
+        return migrate.preprocessing(fitted, version, self.stored_config(), asdict(record))
+
+    def stored_config(self) -> migrate.StoredConfig:
+        """The plain values of `config.yaml` in today's format, with what the migration set and must announce."""
+        record = self.record()
+        stored = migrate.config(files.read(self.config_file).values, _format_of(self.config_file, record))
+        return replace(stored, changed=record.migrated | stored.changed)
+
+    def saved_config(self, overrides: Sequence[Override] = ()) -> Config:
+        """The run's config, to compare with. Nothing vouches for it, so build only what `open_config` returns."""
+        file = files.read(self.config_file)
+        values = migrate.config(file.values, _format_of(self.config_file, self.record())).values
+        return from_saved(replace(file, values=values), overrides)
 
     def open_config(self, overrides: Sequence[Override] = ()) -> Config:
         """The run's config, if it is safe to build: made by this user, free of foreign code, or expressly trusted."""
         if not self.holds_run():
             lacking = "run.json" if self.config_file.exists() else "config.yaml"
             raise Refused(f"{self.path} holds no run: it has no {lacking}.")
-        config = read_saved(self.config_file, overrides)
+        config = self.saved_config(overrides)
         config = replace(config, run=replace(config.run, dir=self.path.absolute(), resume=True))
         return vouched(config, self.config_file, self.record().signatures, overrides)
 
@@ -75,10 +97,24 @@ class RunFolder:
         text = to_yaml(config)
         # The record goes first and keeps the last signature too, so a kill between the two files loses nothing.
         record.signatures = [*record.signatures[-1:], *filter(None, [trust.sign(text)])]
-        disk.write_json(self.record_file, asdict(record))
+        if self.holds_run():
+            earlier = self.record()
+            formats = {_digest(file): _format_of(file, earlier) for file in (self.config_file, self.preprocessing_file)}
+            record.older_files = {digest: version for digest, version in formats.items() if version < FORMAT}
+            record.migrated = self.stored_config().changed
+        disk.write_json(self.record_file, asdict(record) | {"format": FORMAT})
         if fitted is not None:
-            disk.write_json(self.path / "preprocessing.json", fitted)
+            disk.write_json(self.preprocessing_file, fitted)
         disk.write_text(self.config_file, text)
+
+
+def _format_of(file: Path, record: Record) -> int:
+    """That of the record, unless the file was left behind by a kill while an old run was being rewritten."""
+    return record.older_files.get(_digest(file), record.format) if record.older_files else record.format
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.exists() else f"no {file.name}"
 
 
 def vouched(config: Config, file: Path, signatures: list[str], overrides: Sequence[Override]) -> Config:
@@ -156,8 +192,8 @@ def is_sweep(path: Path) -> bool:
 def find_runs(root: Path, into_sweeps: bool = False) -> list[Path]:
     """The runs and sweeps at or below a folder, in order of name; or, `into_sweeps`, each sweep's trials."""
     found = []
-    for folder, children, files in os.walk(root):
-        if ("run.json" in files and "config.yaml" in files) or (SWEEP_FILE in files and not into_sweeps):
+    for folder, children, names in os.walk(root):
+        if ("run.json" in names and "config.yaml" in names) or (SWEEP_FILE in names and not into_sweeps):
             found.append(Path(folder))
             children.clear()
     return sorted(found)

@@ -17,7 +17,7 @@ from trainer.config.saved import to_values
 from trainer.config.settings import MAX_TRIALS, TRANSIENT_KEYS, Config, SweepConfig
 from trainer.config.validate import validate
 from trainer.errors import Refused
-from trainer.store import trust
+from trainer.store import migrate, trust
 from trainer.store.folder import FORMAT, SWEEP_FILE, check_format
 from trainer.sweep.space import Dimension, Setting, dimensions, grid_size
 from trainer.sweep.storage import without_password
@@ -34,6 +34,7 @@ class Plan:
     space: list[Dimension]  # without the seeds, which repeat a setting and do not make a new one
     seeds: list[int]
     cwd: str  # where relative paths start
+    config_format: int = FORMAT  # of the release that began the sweep, whose behaviour later trials keep
 
     def __post_init__(self) -> None:
         self.first, self.notices = self._composed({each.key: each.at(0) for each in self.space})
@@ -83,7 +84,9 @@ class Plan:
         swept = [Override(key, value, origin="swept") for key, value in setting.items()]
         with contextlib.chdir(self.cwd if os.path.isdir(self.cwd) else "."):
             draft = compose([*self.fixed, *swept], self.start)
-            return validate(draft.resolved(), draft.origins), draft.notices
+            stored = migrate.config(draft.resolved(), self.config_format)
+            origins = draft.origins | dict.fromkeys(stored.changed, "as when the sweep began")
+            return validate(stored.values, origins), draft.notices + stored.notices
 
     def check_values(self, dimension: Dimension) -> None:
         first = {each.key: each.at(0) for each in self.space}
@@ -107,7 +110,7 @@ class Plan:
         defining = [values, [asdict(each) for each in self.space], self.repeats, self.metric, self.sampler, digests]
         return hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()[:10]
 
-    def save(self, folder: Path, identity: str) -> None:
+    def save(self, folder: Path, identity: str, study: str) -> None:
         """Without the storage's password, or the keys that hold for one invocation."""
         start = compose([], self.start)
         left_out = (*TRANSIENT_KEYS, "sweep.storage")
@@ -118,7 +121,9 @@ class Plan:
         fixed = [each for each in self.fixed if each.key not in left_out and not each.key.startswith("sweep")]
         saved = {
             "format": FORMAT,
+            "config_format": self.config_format,
             "identity": identity,
+            "study": study,
             "metric": self.metric,
             "keys": [each.key for each in self.space],
             "start": {"values": start.values, "origins": start.origins, "folder": start.folder},
@@ -131,23 +136,26 @@ class Plan:
 
     @classmethod
     def load(cls, folder: Path, overrides: Sequence[Override]) -> "Plan":
-        saved = read_sweep(folder)
-        signature = saved.pop("signature", None)
+        saved, signed = read_sweep(folder), disk.read_json(folder / SWEEP_FILE)
+        signature = signed.pop("signature", None)
         consents = any(each.key == "trust" and each.value is True for each in overrides)
-        if not consents and (signature is None or signature != trust.sign(json.dumps(saved))):
+        if not consents and (signature is None or signature != trust.sign(json.dumps(signed))):
             raise Refused(f"{folder} was not made by this user on this machine. If you trust its code, add trust=true.")
         if refused := [each for each in overrides if each.key not in _CHANGEABLE]:
             raise Refused(f"{refused[0].key} cannot change when a sweep resumes. These can: {', '.join(_CHANGEABLE)}.")
         here = [Override("run.dir", str(folder.absolute())), Override("run.resume", True)]
         fixed = [*(Override(**each) for each in saved["fixed"]), *map(_from_here, overrides), *here]
         space = [Dimension(**each) for each in saved["space"]]
-        return cls(Draft(**saved["start"]), fixed, space, saved["seeds"], saved["cwd"])
+        return cls(Draft(**saved["start"]), fixed, space, saved["seeds"], saved["cwd"], saved["config_format"])
 
 
 def read_sweep(folder: Path) -> dict[str, Any]:
     saved: dict[str, Any] = disk.read_json(folder / SWEEP_FILE)
-    check_format(saved.get("format", FORMAT), folder)
-    return saved
+    try:
+        check_format(saved["format"], folder)
+        return migrate.sweep(saved, saved["format"])
+    except (LookupError, TypeError):
+        raise Refused(f"{folder / SWEEP_FILE} is damaged.") from None
 
 
 def _from_here(override: Override) -> Override:

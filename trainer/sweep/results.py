@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import disk
-from trainer.config.saved import read_saved, to_yaml
+from trainer.config.saved import to_yaml
 from trainer.config.settings import RunnerConfig
 from trainer.report.text import as_text_cell
 from trainer.store.folder import RunFolder
@@ -57,7 +57,7 @@ def write_table(folder: Path, plan: Plan, ranking: list[Entry]) -> None:
 def write_best(folder: Path, plan: Plan, best: Entry) -> None:
     """The first repeat's config, with the choices that affect its numbers fixed, and without its fold."""
     run = RunFolder(trial_folder(folder, plan, best, 0))
-    config = read_saved(run.config_file) if run.holds_run() else plan.config(best.setting | plan.repeats[0])
+    config = run.saved_config() if run.holds_run() else plan.config(best.setting | plan.repeats[0])
     chosen = best.outcomes["0"]["hardware"]
     runner = RunnerConfig(*(chosen[name] for name in ("device", "replicas", "threads", "precision", "compile")))
     data = replace(config.data, fold=None) if plan.options.folds else config.data

@@ -31,11 +31,12 @@ def run(plan: Plan) -> Result:
         identity, places = plan.identity(findings.fingerprints), seats(plan, findings)
         shared = open_database(plan.options.storage) if plan.options.storage else None
         folder = _claim_folder(plan, identity, held)
+        study = read_sweep(folder)["study"] if is_sweep(folder) else identity
         try:
             with disk.writing(folder):
-                name = f"{plan.options.name or plan.first.run.name}-{identity}"
+                name = f"{plan.options.name or plan.first.run.name}-{study}"
                 ledger = Ledger(plan, shared or open_journal(folder), name, findings.higher_is_better)
-                _begin(plan, folder, identity, ledger)
+                _begin(plan, folder, identity, study, ledger)
                 display.begin(folder, findings.higher_is_better, len(places))
                 with stop_requests() as stop:
                     Scheduler(plan, folder, ledger, places, display).run(stop)
@@ -53,15 +54,17 @@ def _claim_folder(plan: Plan, identity: str, held: ExitStack) -> Path:
         held.enter_context(locked(folder))
     if not (is_sweep(folder) and (plan.first.run.resume or is_shared)):
         refuse_if_taken(folder)
-    elif read_sweep(folder)["identity"] != identity:
+    elif read_sweep(folder)["config_format"] != plan.config_format:
+        raise Refused(f"The sweep in {folder} began in an earlier release. Continue it with `trainer resume {folder}`.")
+    elif read_sweep(folder)["identity"] not in (None, identity):
         raise Refused(f"The sweep in {folder} began with another config or other data, so it cannot go on with this.")
     return folder
 
 
-def _begin(plan: Plan, folder: Path, identity: str, ledger: Ledger) -> None:
+def _begin(plan: Plan, folder: Path, identity: str, study: str, ledger: Ledger) -> None:
     if (tried := len(ledger.entries())) > plan.settings and not ledger.is_shared:
         raise Refused(f"sweep.trials cannot become {plan.settings}: this sweep has begun {tried} already.")
-    plan.save(folder, identity)
+    plan.save(folder, identity, study)
     Result(folder).write()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.overrides import Override
-from trainer.config.saved import read_saved, with_values
+from trainer.config.saved import with_values
 from trainer.config.settings import PATH_KEYS, Config, RunnerConfig
 from trainer.engine.events import Observer, Overview
 from trainer.engine.replica import mark_failed
@@ -79,7 +79,7 @@ class Trial(Observer):
         config, folder = plan.config(self.setting), RunFolder(self.folder)
         if folder.holds_run():  # its own config, whatever has become of the files that it was composed from
             limits = [Override(f"train.{name}", getattr(config.train, name)) for name in ("stop_at", "time_limit")]
-            saved = replace(read_saved(folder.config_file, limits), run=config.run)
+            saved = replace(folder.saved_config(limits), run=config.run)
             # The data may have moved along with the sweep. Its content is checked.
             config = with_values(saved, {f"data.{key}": getattr(config.data, key) for key in PATH_KEYS.values()})
         run = replace(config.run, dir=self.folder, resume=True)

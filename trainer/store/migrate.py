@@ -1,0 +1,114 @@
+"""Turn what an earlier release stored into today's format. Nothing behind this file asks for a format's number.
+
+There is one step for each format and file, and `_config_from_2` turns format 2 into format 3. A step says the old
+behaviour as values, in the config or in the encoder's record. Steps work on plain JSON, since a stored run may be a
+stranger's: they import and build nothing that it names. Opening a run leaves its files as they are.
+"""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.config.options import option_name
+from trainer.store.result import higher_is_better
+
+Json = dict[str, Any]
+
+
+@dataclass
+class StoredConfig:
+    """A config's plain values, by dotted key. Those of a sweep's trial hold only the keys that the user set."""
+
+    values: Json
+    changed: Json = field(default_factory=dict)  # the keys that the steps set
+    notices: list[str] = field(default_factory=list)  # fixes that a resumed run goes on with, and must announce
+
+    def get(self, key: str, default: Any = None) -> Any:
+        node: Any = self.values
+        for name in key.split("."):
+            node = node.get(name) if isinstance(node, dict) else None
+        return default if node is None else node
+
+    def option(self, slot: str) -> str:
+        """What fills a slot: one of our options, such as `data/table`, or the dotted name of another class."""
+        return option_name(str(self.get(f"{slot}._target_")))
+
+    def set(self, key: str, value: Any) -> None:
+        *sections, name = key.split(".")
+        node = self.values
+        for section in sections:
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        node[name] = self.changed[key] = value
+
+    def set_default(self, key: str, value: Any) -> None:
+        """Set the key unless it has a value."""
+        if self.get(key) is None:
+            self.set(key, value)
+
+    def pop(self, key: str) -> Any:
+        section, _, name = key.rpartition(".")
+        parent = self.get(section) if section else self.values
+        return parent.pop(name, None) if isinstance(parent, dict) else None
+
+
+def config(values: Json, version: int) -> StoredConfig:
+    """`config.yaml`, or the values that a sweep composed for a trial."""
+    stored = StoredConfig(copy.deepcopy(values))
+    if version <= 1:
+        _config_from_1(stored)
+    if version <= 2:
+        _config_from_2(stored)
+    return stored
+
+
+def record(saved: Json, version: int) -> Json:
+    """`run.json`."""
+    return _record_from_2(saved) if version <= 2 else saved
+
+
+def preprocessing(fitted: Any, version: int, config: StoredConfig, record: Json) -> Any:
+    """`preprocessing.json`, or None for a run without one. `config` and `record` are in today's format."""
+    return _preprocessing_from_2(fitted, config, record) if version <= 2 else fitted
+
+
+def sweep(saved: Json, version: int) -> Json:
+    """`sweep.json`."""
+    return _sweep_from_2(saved, version) if version <= 2 else saved
+
+
+def _config_from_1(config: StoredConfig) -> None:
+    schedule = config.option("schedule")
+    if not schedule.startswith("schedule/"):
+        config.set_default("schedule.interval", "step")  # a torch scheduler moved at every step, unasked
+    if "Plateau" in schedule and config.get("schedule.mode"):
+        _drop_mode_against_monitor(config)
+
+
+def _drop_mode_against_monitor(config: StoredConfig) -> None:
+    """Without its `mode`, ReduceLROnPlateau is given the direction of `train.monitor`."""
+    monitor, direction = str(config.get("train.monitor", "val/loss")), config.get("train.monitor_mode", "auto")
+    if direction == "auto":
+        direction = {True: "max", False: "min", None: None}[higher_is_better(monitor)]
+    if config.get("schedule.mode") != direction:
+        config.pop("schedule.mode")
+        config.notices.append(f"schedule.mode is dropped: from here on the plateau follows the direction of {monitor}.")
+
+
+def _config_from_2(config: StoredConfig) -> None:
+    """Module paths need no line here, since `config/options.py` knows the former ones wherever they are written."""
+
+
+def _record_from_2(saved: Json) -> Json:
+    return saved
+
+
+def _preprocessing_from_2(fitted: Any, config: StoredConfig, record: Json) -> Any:
+    return fitted
+
+
+def _sweep_from_2(saved: Json, version: int) -> Json:
+    # A swept key may choose the class, so each trial's values go through `config` once they are composed.
+    # The old identity was a digest of the old keys, which cannot be taken again. It lives on as the study's name.
+    return saved | {"config_format": version, "study": saved["identity"], "identity": None}
