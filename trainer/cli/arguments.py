@@ -39,8 +39,8 @@ class Arguments:
 
     def take(self, key: str, default: Any = None) -> Any:
         """The value of one of the verb's own keys, which is then no longer among the overrides."""
-        values = [each.value for each in self.overrides if each.key == key]
-        self.overrides = [each for each in self.overrides if each.key != key]
+        values = [override.value for override in self.overrides if override.key == key]
+        self.overrides = [override for override in self.overrides if override.key != key]
         if values and isinstance(values[-1], grammar.Swept):
             raise Refused(f"{key}={values[-1].expression} gives several values. Write a list as [a,b].")
         return values[-1] if values else default
@@ -67,7 +67,7 @@ class Arguments:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Around the first import of torch."""
+    """Make the first import of torch, inside this block, cheaper."""
     # Its threads spin while they wait for each other, by default for so long that a busy core slows a run badly.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -19,5 +19,7 @@ def run_cache(arguments: Arguments) -> int:
     listing = table("decoded from", "MB", right=1)
     for name, size in sorted(entries):
         listing.add_row(plain(name), f"{size / 1e6:,.1f}")
-    console().print(*[listing] * bool(entries), plain(total), sep="\n")
+    if entries:
+        console().print(listing)
+    console().print(plain(total))
     return 0

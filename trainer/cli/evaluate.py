@@ -17,13 +17,13 @@ def run_eval(arguments: Arguments) -> int:
         from trainer.inference.scoring import score
 
         with trained.runner.tuned():
-            scores = score(trained, [each.key for each in arguments.overrides])
+            scores = score(trained, [override.key for override in arguments.overrides])
         terminal.console.print(
             f"The checkpoint at step {scores.step:,}:",
             metrics_table(scores.metrics, scores.baseline, scores.baseline_name),
         )
     if out:
         refuse_to_replace(out, [*(trained.config.data.test_path or ()), *(trained.config.data.path or ())])
-        baseline = {f"baseline/{key.partition('/')[2]}": each for key, each in scores.baseline.items()}
+        baseline = {f"baseline/{key.partition('/')[2]}": value for key, value in scores.baseline.items()}
         disk.write_json(out, finite_or_null({"step": scores.step, **scores.metrics, **baseline}))
     return 0

@@ -31,8 +31,8 @@ def run_export(arguments: Arguments) -> int:
     if out.suffix == ".json":
         raise Refused(f"out={out}: the description goes into a .json file, so the model needs another ending.")
     inputs = [*(run / name for name in OWN_FILES), *(path for path in data.path or () if path.is_file())]
-    for each in (out, out.with_suffix(".json")):
-        refuse_to_replace(each, inputs)
+    for written in (out, out.with_suffix(".json")):
+        refuse_to_replace(written, inputs)
     export(trained, kind, out)
     print(harmless(f"Wrote {out} and {out.with_suffix('.json')}"))
     return 0

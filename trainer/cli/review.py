@@ -20,7 +20,9 @@ def run_runs(arguments: Arguments) -> int:
     for run in summarise(_find(arguments.paths or [RUNS], into_sweeps=False)):
         kinds.setdefault(run.config.get("data"), []).append(run)
     for number, runs in enumerate(kinds.values()):
-        console().print(*[""] * bool(number), rows_table(table_rows(runs)), sep="\n")
+        if number:
+            console().print()
+        console().print(rows_table(table_rows(runs)))
     return 0
 
 

@@ -25,10 +25,10 @@ def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[s
     if not arguments.paths:
         raise Refused(f"`trainer {arguments.verb}` needs the folder of a run. `trainer runs` lists them.")
     checkpoint = arguments.take("checkpoint", "best")
-    for each in arguments.overrides:
-        if not any(fnmatchcase(each.key, pattern) for pattern in (*SETTABLE, *also_settable)):
+    for override in arguments.overrides:
+        if not any(fnmatchcase(override.key, pattern) for pattern in (*SETTABLE, *also_settable)):
             command = f"trainer {arguments.verb}"
-            raise Refused(f"`{command}` does not take {each.key}. See `{command} --help`.")
+            raise Refused(f"`{command}` does not take {override.key}. See `{command} --help`.")
     with importing():
         from trainer.inference.predictor import load
 
@@ -45,7 +45,7 @@ def output_path(arguments: Arguments, suffixes: Sequence[str]) -> Path | None:
 
 
 def refuse_to_replace(out: Path, inputs: Sequence[Path]) -> None:
-    """An existing file inside a folder of inputs counts as one of them."""
+    """Refuse an `out` that is one of the inputs, or an existing file inside a folder of them."""
     for path in inputs if out.exists() else ():
         if os.path.exists(path) and (out.samefile(path) or out.resolve().is_relative_to(path.resolve())):
             raise Refused(f"out={out} is one of the inputs, or belongs to the run. Choose another name.")

@@ -37,7 +37,7 @@ class TensorBoard:
             self.writer.add_scalar(name, value, step)
 
     def close(self, result: Result) -> None:
-        for name, value in _tested(result).items():
+        for name, value in _test_metrics(result).items():
             self.writer.add_scalar(name, value, result.steps)
         self.writer.close()
 
@@ -63,14 +63,14 @@ class MLflow:
             self.client.log_batch(saved["run"], params=parameters)
         self.run = saved["run"]
         self.client.update_run(self.run, status="RUNNING")
-        self.logged_up_to = max((each.step for each in self.client.get_metric_history(self.run, "lr")), default=0)
+        self.logged_up_to = max((metric.step for metric in self.client.get_metric_history(self.run, "lr")), default=0)
 
     def log(self, step: int, values: Row) -> None:
         if step > self.logged_up_to:  # steps taken again after a kill give the values that are there already
             self._send(step, values)
 
     def close(self, result: Result) -> None:
-        self._send(result.steps, _tested(result))
+        self._send(result.steps, _test_metrics(result))
         self.client.set_terminated(self.run, {"failed": "FAILED", "paused": "KILLED"}.get(result.status, "FINISHED"))
 
     def _send(self, step: int, values: Row) -> None:
@@ -97,12 +97,12 @@ class WeightsAndBiases:
         self.run.log(values, step=step, commit=True)
 
     def close(self, result: Result) -> None:
-        self.run.summary.update(_tested(result))
+        self.run.summary.update(_test_metrics(result))
         self.run.finish(exit_code=int(result.status == "failed"))
 
 
 SERVICES: dict[str, type[Logger]] = {"tensorboard": TensorBoard, "mlflow": MLflow, "wandb": WeightsAndBiases}
 
 
-def _tested(result: Result) -> Row:
+def _test_metrics(result: Result) -> Row:
     return {name: value for name, value in result.metrics.items() if name.startswith("test/")}

@@ -31,7 +31,7 @@ def summarise(paths: Sequence[Path]) -> list[Summary]:
 
 
 def differing_keys(runs: Sequence[Summary]) -> list[str]:
-    """Leaves out arguments that differ only because some runs chose a class that lacks them."""
+    """The keys whose values differ, but for arguments that are absent only because a run chose another class."""
     configs = [run.config for run in runs if run.config]
     keys = dict.fromkeys(key for config in configs for key in config if not key.startswith("run."))
     varies = {key: len({repr(config.get(key)) for config in configs}) > 1 for key in keys}
@@ -66,7 +66,7 @@ def table_rows(runs: Sequence[Summary]) -> list[dict[str, str]]:
 
 
 def _config(path: Path) -> dict[str, Any]:
-    """With each `_target_` under its slot's name, as the class alone."""
+    """A run's config by dotted key, with each `_target_` shortened to its class and put under its slot's name."""
     flat = dict(flatten(read_quickly(path / "config.yaml")))
     classes = {key: class_path(str(flat[key])).rpartition(".")[2] for key in flat if key.endswith("._target_")}
     return {key.removesuffix("._target_"): setting for key, setting in (flat | classes).items()}

@@ -16,13 +16,24 @@ FORMULA, NUMBER = r"^(\s*[=+@-]|[\t\r])", r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
 
 
 def console() -> Console:
-    """Escape codes go to a terminal only, and nothing that is printed is read as markup."""
-    live = sys.stdout.isatty()
-    return Console(markup=False, emoji=False, highlight=False, force_terminal=live, width=None if live else 200)
+    """A console that sends escape codes to a terminal only, and reads nothing that is printed as markup."""
+    is_terminal = sys.stdout.isatty()
+    return Console(
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_terminal=is_terminal,
+        force_jupyter=False,  # or each line would become an HTML block of its own
+        width=None if is_terminal else 200,
+    )
+
+
+def in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
 
 
 def harmless(text: object) -> str:
-    """With control characters spelt out, so that a file's content cannot drive the terminal."""
+    """The text with control characters spelt out, so that a file's content cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
 
 
@@ -52,13 +63,16 @@ def rows_table(rows: Sequence[Mapping[str, object]], right: int = 0) -> Table:
 
 
 def by_split(metrics: dict[str, float], baseline: dict[str, float], baseline_name: str) -> list[dict[str, str]]:
-    """A row for each split and for the baseline, and a column for each metric."""
-    names = dict.fromkeys(key.partition("/")[2] for key in metrics)
-    rows = [(split, split, metrics) for split in dict.fromkeys(key.partition("/")[0] for key in metrics)]
-    rows += [(f"baseline: {baseline_name}", key.partition("/")[0], baseline) for key in list(baseline)[:1]]
-    return [
-        {" ": label, **{name: number(values.get(f"{split}/{name}")) for name in names}} for label, split, values in rows
-    ]
+    """Metrics as a table: a row for each split, such as `val` or `val/night`, and a last one for the baseline."""
+    names = dict.fromkeys(key.rpartition("/")[2] for key in metrics)
+
+    def row(label: str, split: str, values: dict[str, float]) -> dict[str, str]:
+        return {" ": label} | {name: number(values.get(f"{split}/{name}")) for name in names}
+
+    rows = [row(split, split, metrics) for split in dict.fromkeys(key.rpartition("/")[0] for key in metrics)]
+    if baseline:
+        rows.append(row(f"baseline: {baseline_name}", next(iter(baseline)).rpartition("/")[0], baseline))
+    return rows
 
 
 def number(value: float | None) -> str:
@@ -77,7 +91,7 @@ def duration(seconds: float) -> str:
 
 
 def short(path: Path) -> str:
-    """Relative to the working directory, where it lies within."""
+    """The path relative to the working directory, if it lies within that."""
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
 
 
@@ -86,7 +100,7 @@ def command(*words: str) -> str:
 
 
 def worth_a_line(count: int) -> bool:
-    """In redirected output: the first sixteen of anything, and then four each time their number doubles."""
+    """Whether redirected output shows this event: the first sixteen, then four each time their number doubles."""
     return count <= 16 or count % 2 ** (count.bit_length() - 3) == 0
 
 
