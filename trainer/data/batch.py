@@ -20,35 +20,44 @@ class Padded(NamedTuple):
 
     @classmethod
     def of(cls, sequences: Sequence[Tensor]) -> "Padded":
+        """The sequences, padded to the longest."""
         values = pad_sequence(list(sequences), batch_first=True)
         lengths = torch.tensor([len(sequence) for sequence in sequences], device=values.device)
         return cls(values, torch.arange(values.shape[1], device=values.device) < lengths[:, None])
 
     @classmethod
     def whole(cls, values: "Tensor | Padded") -> "Padded":
+        """`values` as a Padded; a plain tensor counts as having no padding."""
         if isinstance(values, Padded):
             return values
         return cls(values, values.new_ones(values.shape[:2], dtype=torch.bool))
 
     def sequences(self) -> list[Tensor]:
+        """The sequences without their padding."""
         return [row[:length] for row, length in zip(self.values, self.mask.sum(1).tolist(), strict=True)]
 
 
 @dataclass(slots=True)
 class Batch:
+    """What a task gets in one pass: `size` samples, along the first dimension of every tensor."""
+
     input: Any
-    target: Any
+    target: Any  # None for samples that have none
     size: int
+    weight: Tensor | None = None  # of each sample in the loss; only in the training split, and with `data.weights`
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(map_tensors(change, self.input), map_tensors(change, self.target), self.size)
+        """The batch with `change` applied to each of its tensors."""
+        weight = None if self.weight is None else change(self.weight)
+        return Batch(map_tensors(change, self.input), map_tensors(change, self.target), self.size, weight)
 
     def rows(self, start: int, stop: int) -> "Batch":
+        """The samples from `start` up to `stop`."""
         stop = min(stop, self.size)
         if (start, stop) == (0, self.size):
             return self
-        inputs, target = take_rows((self.input, self.target), start, stop, self.size)
-        return Batch(inputs, target, stop - start)
+        inputs, target, weight = take_rows((self.input, self.target, self.weight), start, stop, self.size)
+        return Batch(inputs, target, stop - start, weight)
 
     def split(self, size: int | None) -> "list[Batch]":
         """Parts of at most `size` samples; none for an empty batch."""
@@ -61,10 +70,12 @@ EMPTY = Batch(None, None, 0)
 
 def shares(size: int, count: int) -> list[tuple[int, int]]:
     """`count` consecutive ranges that cover `size` samples as evenly as they can, the larger first."""
-    return list(pairwise(rank * (size // count) + min(rank, size % count) for rank in range(count + 1)))
+    even, left_over = divmod(size, count)
+    return list(pairwise(rank * even + min(rank, left_over) for rank in range(count + 1)))
 
 
 def map_leaves(change: Callable[[Any], Any], nested: Any) -> Any:
+    """The same tuples and dicts, with `change` applied to whatever else they hold."""
     if isinstance(nested, Tensor):
         return change(nested)
     if isinstance(nested, Mapping):
@@ -75,6 +86,8 @@ def map_leaves(change: Callable[[Any], Any], nested: Any) -> Any:
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    """The same tuples, dicts and lists, with `change` applied to the tensors in them."""
+
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, list):
             return [map_tensors(change, item) for item in leaf]
@@ -88,6 +101,7 @@ def floats_as(dtype: torch.dtype, nested: Any) -> Any:
 
 
 def leaves(nested: Any) -> Iterator[Any]:
+    """Whatever the nested tuples and dicts hold, in order, but for None."""
     if isinstance(nested, Mapping | tuple):
         for child in nested.values() if isinstance(nested, Mapping) else nested:
             yield from leaves(child)
@@ -101,6 +115,8 @@ def like(example: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def take_rows(nested: Any, start: int, stop: int, size: int) -> Any:
+    """Some of the `size` samples in a nested batch."""
+
     def cut(leaf: Any) -> Any:
         if leaf is None:
             return None
@@ -109,6 +125,8 @@ def take_rows(nested: Any, start: int, stop: int, size: int) -> Any:
                 "Micro-batches and replicas cut a batch along its first dimension, but this batch of "
                 f"{size} samples holds a {type(leaf).__name__} of shape {list(getattr(leaf, 'shape', []))}."
             )
+        if isinstance(leaf, Tensor) and leaf.is_sparse:
+            return leaf.narrow_copy(0, start, stop - start)  # sparse tensors have no views
         return leaf[start:stop]
 
     return map_leaves(cut, nested)
