@@ -41,6 +41,10 @@ class DataConfig(Slot):
     val_fraction: Fraction | None = None  # Held out of `data.path` if there is no `val_path`. By default, by source.
     test_fraction: Fraction | None = None  # The same, to test. 0 means no such split.
     fold: tuple[Count, Count] | None = None  # `[2, 5]` validates on the second of five folds.
+    # A count or, below 1, a share of each split to use, for a quick try.
+    limit: Count | Annotated[float, Within(above=0, below=1)] | None = None
+    # What each training sample counts for in the loss: `balanced` evens out the classes; or name a column or array.
+    weights: str | None = None
     batch_size: Count = 64  # Samples for each step, over all replicas. Evaluation takes four times as many.
     workers: Literal["auto", 0] | Parallelism = "auto"  # For a slow `Dataset`, or for images. Never changes results.
     memory_limit: Bytes | None = None  # Larger data stays on disk. By default half of what is free.
