@@ -140,7 +140,7 @@ def test_an_exported_model_loads_without_the_package_and_matches_predict(cli, op
     ]
     trained = trainer.load("run")
     source, request = trained.source()
-    (piece,) = source.unlabelled([Path(file).absolute()], trained.schema, trained.fitted, request)
+    (piece,) = source.unlabelled([Path(file).absolute()], trained.schema, trained.encoder, request)
     given = piece.batch.input
     np.savez(
         "inputs.npz",

@@ -53,7 +53,7 @@ def boosting(run):
     table = pyarrow.csv.read_csv(
         path, parse_options=pyarrow.csv.ParseOptions(delimiter=";" if ";" in path.read_text()[:99] else ",")
     )
-    columns = [table[each["name"]].combine_chunks() for each in trained.fitted["features"] if each["kind"] != "text"]
+    columns = [table[each.name].combine_chunks() for each in trained.encoder.features if each.kind != "text"]
     x = np.stack([(c.dictionary_encode().indices if c.type == "string" else c).to_numpy(False) for c in columns], 1)
     y, splits = table[target].to_numpy(), trained.with_data().data.splits
     train, test = splits["train"].rows, splits["test"].rows

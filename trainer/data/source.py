@@ -11,6 +11,7 @@ import torch
 
 from trainer.config.settings import DataConfig
 from trainer.data.batch import Batch
+from trainer.data.encoders.encoder import Encoder
 from trainer.errors import Refused
 from trainer.processes import cores
 from trainer.schema import Schema
@@ -69,6 +70,10 @@ class Split(ABC):
     @abstractmethod
     def steps(self, epoch: Epoch) -> Generator[Step, None, None]: ...
 
+    def steps_per_epoch(self, batch_size: int) -> int | None:
+        """How many batches one pass gives; None where the length is unknown."""
+        return None if self.size is None else -(-self.size // batch_size)
+
 
 @dataclass
 class Data:
@@ -76,7 +81,7 @@ class Data:
     splits: dict[str, Split]  # "train" and, where they exist, "val" and "test"
     fingerprints: dict[str, dict[str, str]]  # config key -> the `name` and `digest` of what it held
     other_reading: Schema | None = None  # a second way to present the same data, for a model that rejects the first
-    fitted: Any = None  # what was learnt from the training split, as JSON
+    encoder: Encoder | None = None  # what was fitted on the training split
     details: list[dict[str, str]] = field(default_factory=list)  # a table to show the user
 
 
@@ -96,9 +101,10 @@ class Request:
     notice: Callable[[str], None]
     progress: Callable[[str, int, int | None], None]  # what is being done, how many so far, and of how many
     needs_classes: bool = False  # the model is sized from them, so none may be missed
-    fitted: Any = None  # to be used in place of fitting anew
+    encoder: Encoder | None = None  # an earlier one, to be used in place of fitting anew
     pretrained: str | None = None  # a model whose preprocessing is to be used
     keep: Sequence[str] = ()  # columns to carry over into predictions
+    ignore_index: int = -100  # the label that the loss skips, which is therefore no class
 
     @property
     def workers(self) -> int:
@@ -122,11 +128,13 @@ class Source(ABC):
     @abstractmethod
     def load(self, request: Request) -> Data: ...
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         """Other files with targets, read as the training data was."""
         raise Refused(f"{type(self).__name__} cannot score files.")
 
-    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+    def unlabelled(
+        self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
+    ) -> Iterator[Inputs]:
         """Files to predict, a piece at a time."""
         raise Refused(f"{type(self).__name__} cannot predict files.")
 

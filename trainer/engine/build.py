@@ -13,6 +13,7 @@ from trainer.config.imports import expose_user_code, locate
 from trainer.config.saved import with_values
 from trainer.config.settings import DEFAULT_OPTIONS, Config
 from trainer.data.batch import Batch
+from trainer.data.encoders.encoder import Encoder
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data, Epoch, Request, Source, Step
 from trainer.engine import warm_start
@@ -68,12 +69,12 @@ def wants_range_test(config: Config) -> bool:
 
 
 def assemble(
-    config: Config, runner: Runner, observer: Observer, fitted: Any = None, has_weights: bool = False
+    config: Config, runner: Runner, observer: Observer, encoder: Encoder | None = None, has_weights: bool = False
 ) -> Assembly:
-    """Every replica does this alone and comes to the same result. A run that goes on brings what it had `fitted`."""
+    """Every replica does this alone and comes to the same result. A run that goes on brings its `encoder`."""
     with unaware_of_ranks():
         source, request = open_source(config, observer)
-        data = source.load(replace(request, fitted=fitted or warm_start.fitted_earlier(config)))
+        data = source.load(replace(request, encoder=encoder or warm_start.earlier_encoder(config)))
         config, derived = apply_recipe(config, data)
         try:
             assembly = _assemble_and_try(config, runner, data)

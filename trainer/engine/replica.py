@@ -39,8 +39,10 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
                 earlier = resume.open_earlier(config, held, observer.notice)
         earlier = group.broadcast(earlier)
         with group.sharing_errors():
-            config, fitted, parts = (earlier.config, earlier.fitted, earlier.parts) if earlier else (config, None, None)
-            assembly = assemble(config, runner, observer, fitted, has_weights=bool(parts))
+            config, encoder, parts = (
+                (earlier.config, earlier.encoder, earlier.parts) if earlier else (config, None, None)
+            )
+            assembly = assemble(config, runner, observer, encoder, has_weights=bool(parts))
             config = settle_rate(assembly, observer.notice) if group.is_leader else config
         assembly.config = group.broadcast(config)
         with group.sharing_errors():
@@ -72,7 +74,7 @@ def _claim_folder(session: Session, record: Record, held: ExitStack, is_new: boo
     if is_new:
         held.enter_context(locked(path))
         refuse_if_taken(path)
-    RunFolder(path).write(session.config, record, session.assembly.data.fitted)
+    RunFolder(path).write(session.config, record, session.assembly.data.encoder)
     MetricsLog(path).rewind(session.progress.log_length)
     return path
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.config.saved import differences, read_saved, with_values
 from trainer.config.settings import Config
+from trainer.data.encoders.encoder import Encoder
 from trainer.engine.build import wants_range_test
 from trainer.engine.recipes import left_to_us
 from trainer.engine.state import Session
@@ -33,7 +34,7 @@ class Earlier:
     """What the folder of a run that is being continued holds."""
 
     config: Config  # as it goes on
-    fitted: Any
+    encoder: Encoder | None
     record: Record
     changes: Changes
     parts: Parts | None
@@ -55,7 +56,7 @@ def open_earlier(config: Config, held: ExitStack, notice: Notice) -> Earlier | N
     if wants_range_test(config):
         config = with_values(config, {"optim.lr": saved.optim.component.args.get("lr")})
     changes = _allowed_changes(saved, config)
-    return Earlier(config, folder.fitted(), record, changes, Checkpoints(folder.path).load_newest(notice))
+    return Earlier(config, folder.encoder(), record, changes, Checkpoints(folder.path).load_newest(notice))
 
 
 def go_on(session: Session, record: Record, earlier: Earlier, notice: Notice) -> None:

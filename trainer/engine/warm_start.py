@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -10,19 +9,20 @@ from torch import Tensor, nn
 
 from trainer.config.options import option_name
 from trainer.config.settings import Config
+from trainer.data.encoders.encoder import Encoder
 from trainer.errors import Refused, abridge
 from trainer.schema import Schema
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.folder import RunFolder
 
 
-def fitted_earlier(config: Config) -> Any:
-    """The preprocessing of the run that this one starts or learns from, which its model's inputs depend on."""
+def earlier_encoder(config: Config) -> Encoder | None:
+    """The encoder of the run that this one starts or learns from, which its model's inputs depend on."""
     earlier = config.model.weights or config.task.component.args.get("teacher")
     if not earlier or not (run := RunFolder(Path(earlier))).holds_run():
         return None
     same_source = run.stored_config().option("data") == option_name(config.data.component.target)
-    return run.fitted() if same_source else None
+    return run.encoder() if same_source else None
 
 
 def load_weights(model: nn.Module, source: Path, schema: Schema, notice: Callable[[str], None]) -> None:

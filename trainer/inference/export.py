@@ -56,7 +56,7 @@ def export(trained: Predictor, kind: str, out: Path) -> None:
         "inputs": [name for name, _, _ in flat.inputs()],
         "output": trained.task.output_meaning(),
         "schema": trained.schema.to_json(),
-        "preprocessing": trained.fitted,
+        "preprocessing": trained.encoder and trained.encoder.to_json(),
     }
     disk.write_json(out.with_suffix(".json"), description)
 

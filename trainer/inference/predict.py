@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.data.encoders import tokenizer
+from trainer.data.encoders.text import TextEncoder
 from trainer.errors import Refused, abridge
 from trainer.inference.predictor import Predictor
 from trainer.schema import Field
@@ -18,7 +18,7 @@ Columns = dict[str, Any]  # lists, or NumPy or Arrow arrays, all of one length
 
 
 def predict_files(trained: Predictor, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Columns]:
-    if isinstance(trained.task, LanguageModel) and trained.fitted:
+    if isinstance(trained.task, LanguageModel) and trained.encoder:
         raise Refused("A language model continues a text: give prompt=TEXT. To score a file, use `trainer eval`.")
     if keep and not trained.source()[0].has_columns:
         raise Refused("keep= names columns to carry over, and this run was not trained with data=table.")
@@ -32,9 +32,9 @@ def predict_files(trained: Predictor, paths: Sequence[Path], keep: Sequence[str]
 
 def generate(trained: Predictor, prompt: str, length: int, temperature: float, top_k: int | None) -> str:
     """The prompt and `length` tokens more."""
-    if not isinstance(trained.task, LanguageModel) or not trained.fitted:
+    if not isinstance(trained.task, LanguageModel) or not isinstance(trained.encoder, TextEncoder):
         raise Refused("prompt= is for a language model trained with data=text. Give this run a file to predict.")
-    restored = tokenizer.restore(trained.fitted)
+    restored = trained.encoder.tokenizer
     tokens = restored.encode([prompt or "\n"])[0].tolist()
     if prompt and restored.unknown in tokens:
         unseen = [each for each, token in zip(prompt, tokens, strict=True) if token == restored.unknown]

@@ -15,6 +15,7 @@ from trainer.config.imports import expose_user_code
 from trainer.config.overrides import Override
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, map_tensors
+from trainer.data.encoders.encoder import Encoder
 from trainer.data.loading.gathered import arrange, present
 from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
 from trainer.data.readers.files import expand
@@ -38,7 +39,7 @@ class Predictor:
 
     config: Config
     schema: Schema
-    fitted: Any
+    encoder: Encoder | None
     model: nn.Module  # the bare module, in eval mode
     task: Task
     runner: Runner
@@ -61,7 +62,7 @@ class Predictor:
         """The inputs as the bare module takes them."""
         if isinstance(inputs, str | os.PathLike):
             return concatenate([piece.batch.input for piece in self.read([Path(inputs)])])
-        if self.fitted and "height" not in self.schema.input.dims:
+        if self.encoder and "height" not in self.schema.input.dims:
             raise Refused(f"This run reads files, as {self.config.data.component.name} does. Give a path.")
         given = named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"": inputs}
         if self.schema.call == "single":  # whatever it is called
@@ -78,7 +79,7 @@ class Predictor:
     def read(self, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Inputs]:
         source, request = self.source()
         found = expand([path.absolute() for path in paths], "predict")
-        return source.unlabelled(found, self.schema, self.fitted, replace(request, keep=keep))
+        return source.unlabelled(found, self.schema, self.encoder, replace(request, keep=keep))
 
     @torch.no_grad()
     def outputs(self, inputs: Any) -> Any:
@@ -102,7 +103,7 @@ class Predictor:
     def with_data(self, check: bool = True) -> Assembly:
         """This model beside the data that it was trained on, which must be unchanged for the splits to hold."""
         source, request = self.source()
-        data = source.load(replace(request, fitted=self.fitted, needs_classes=False))
+        data = source.load(replace(request, encoder=self.encoder, needs_classes=False))
         if check and self.config.run.dir:
             check_same_data(RunFolder(self.config.run.dir).record().fingerprints, data.fingerprints)
         return self.beside(data)
@@ -142,7 +143,7 @@ def load(
         model = build_model(config, schema, runner)
     load_scored_weights(model, checkpoints, step)
     task = bind_task(config, schema, model, runner)
-    return Predictor(config, schema, folder.fitted(), model.eval(), task, runner, step, observer or Observer())
+    return Predictor(config, schema, folder.encoder(), model.eval(), task, runner, step, observer or Observer())
 
 
 def load_scored_weights(model: nn.Module, checkpoints: Checkpoints, step: int) -> None:

@@ -26,7 +26,7 @@ def score(trained: Predictor, changed_keys: Collection[str]) -> Scored:
     source, request = trained.source()
     if config.data.test_path and (source.reads_paths or "data.test_path" in changed_keys):
         paths = expand(config.data.test_path, "data.test_path")
-        data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.fitted, request)}, {})
+        data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.encoder, request)}, {})
         assembly = trained.beside(data)
     elif reading := [key for key in changed_keys if key.startswith("data.") and not key.startswith(_LOADING)]:
         raise Refused(f"{reading[0]} says how to read another file, and none is given: trainer eval RUN FILE.")

@@ -19,6 +19,7 @@ from trainer.config.imports import own_targets
 from trainer.config.overrides import Override
 from trainer.config.saved import from_saved, to_yaml
 from trainer.config.settings import Config
+from trainer.data.encoders.encoder import Encoder, restore
 from trainer.errors import Refused, Unwritable, abridge
 from trainer.store import migrate, trust
 
@@ -63,14 +64,18 @@ class RunFolder:
         except (LookupError, TypeError):
             raise Refused(f"{self.record_file} is damaged.") from None
 
-    def fitted(self) -> Any:
-        """`preprocessing.json` in today's format, or None if the run fitted nothing."""
+    def encoder(self) -> Encoder | None:
+        """What `preprocessing.json` holds, or None if the run fitted nothing."""
         file, record = self.preprocessing_file, self.record()
-        fitted = disk.read_json(file) if file.exists() else None
-        version = _format_of(file, record)
-        if version == FORMAT:
-            return fitted
-        return migrate.preprocessing(fitted, version, self.stored_config(), asdict(record))
+        if not file.exists():
+            return None
+        saved, version = disk.read_json(file), _format_of(file, record)
+        try:
+            if version < FORMAT:
+                saved = migrate.preprocessing(saved, version, self.stored_config(), asdict(record))
+            return restore(saved)
+        except (ValueError, LookupError, TypeError) as error:
+            raise Refused(f"Cannot read {file}: {error}.") from None
 
     def stored_config(self) -> migrate.StoredConfig:
         """The plain values of `config.yaml` in today's format, with what the migration set and must announce."""
@@ -93,7 +98,7 @@ class RunFolder:
         config = replace(config, run=replace(config.run, dir=self.path.absolute(), resume=True))
         return vouched(config, self.config_file, self.record().signatures, overrides)
 
-    def write(self, config: Config, record: Record, fitted: Any) -> None:
+    def write(self, config: Config, record: Record, encoder: Encoder | None) -> None:
         text = to_yaml(config)
         # The record goes first and keeps the last signature too, so a kill between the two files loses nothing.
         record.signatures = [*record.signatures[-1:], *filter(None, [trust.sign(text)])]
@@ -103,8 +108,8 @@ class RunFolder:
             record.older_files = {digest: version for digest, version in formats.items() if version < FORMAT}
             record.migrated = self.stored_config().changed
         disk.write_json(self.record_file, asdict(record) | {"format": FORMAT})
-        if fitted is not None:
-            disk.write_json(self.preprocessing_file, fitted)
+        if encoder is not None:
+            disk.write_json(self.preprocessing_file, encoder.to_json())
         disk.write_text(self.config_file, text)
 
 

@@ -69,7 +69,7 @@ def record(saved: Json, version: int) -> Json:
 
 
 def preprocessing(fitted: Any, version: int, config: StoredConfig, record: Json) -> Any:
-    """`preprocessing.json`, or None for a run without one. `config` and `record` are in today's format."""
+    """`preprocessing.json`, as an encoder's record. `config` and `record` are in today's format."""
     return _preprocessing_from_2(fitted, config, record) if version <= 2 else fitted
 
 
@@ -104,8 +104,25 @@ def _record_from_2(saved: Json) -> Json:
     return saved
 
 
-def _preprocessing_from_2(fitted: Any, config: StoredConfig, record: Json) -> Any:
-    return fitted
+def _preprocessing_from_2(fitted: Json, config: StoredConfig, record: Json) -> Json:
+    """The record now names its kind and holds its target.
+
+    Classes that format 1 took for different, though only their spelling is, stay apart because the target lists them.
+    """
+    schema = record["schema"]
+    encoder = {name: value for name, value in fitted.items() if name not in ("joins_spellings", "inputs", "targets")}
+    if "features" in fitted:
+        encoder |= {"kind": "table", "target_columns": fitted["targets"], "missing": config.get("data.missing", [])}
+    elif "times" in fitted:
+        encoder |= {"kind": "series", "input": schema["inputs"]["input"]}
+    elif "channels" in fitted:
+        encoder["kind"] = "images"
+    elif schema["target"]["vocab_size"]:
+        encoder["kind"] = "text"
+        encoder.pop("column", None)  # left by a classifier that this run started from
+    else:
+        encoder["kind"] = "documents"
+    return encoder | {"version": 1, "target": schema["target"]}
 
 
 def _sweep_from_2(saved: Json, version: int) -> Json:

@@ -1,12 +1,11 @@
 """Turn a table's rows into one vector each, with statistics fitted on training rows alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data import cache
@@ -63,13 +62,11 @@ def fit(store: Store, columns: Sequence[Column], rows: Rows) -> list[Feature]:
     return features
 
 
-class Encoder:
+class Vectorizer:
     """The vector holds, in turn: each number and date standardised; missing flags and cycles; categories; words."""
 
-    def __init__(self, features: Sequence[Feature], store: Store) -> None:
-        self.store = store
+    def __init__(self, features: Sequence[Feature]) -> None:
         self.numeric = [each for each in features if each.kind in NUMERIC]
-        self.places = np.array([store.place(each.name) for each in self.numeric], int)
         self.mean, self.scale = (np.array([getattr(each, name) for each in self.numeric]) for name in ("mean", "scale"))
         self.low, self.high = np.array([each.bounds or [-np.inf, np.inf] for each in self.numeric]).reshape(-1, 2).T
         self.has_bounds = any(each.bounds for each in self.numeric)
@@ -77,12 +74,9 @@ class Encoder:
         cycles = [(index, 1 / period) for index, each in enumerate(self.numeric) for period in each.periods]
         self.cyclic, self.speeds = [index for index, _ in cycles], np.array([speed for _, speed in cycles])
         self.width = len(self.numeric) + len(self.flagged) + 2 * len(cycles)
-        self.listed: list[tuple[Feature, int, NDArray[np.int64]]] = []
+        self.listed: list[tuple[Feature, int, dict[str, int]]] = []
         for each in sorted((each for each in features if each.kind not in NUMERIC), key=lambda each: each.kind):
-            keys = spellings.word_key(pa.array(store.vocabularies[each.name], pa.string()))
-            # Rare and unseen values get no place. The last entry serves the code of an unlisted one.
-            lookup = np.append(pc.index_in(keys, pa.array(each.values, pa.string())).fill_null(-1), -1)
-            self.listed.append((each, self.width, lookup))
+            self.listed.append((each, self.width, {value: place for place, value in enumerate(each.values)}))
             self.width += len(each.values)
 
     def field(self) -> Field:
@@ -91,9 +85,20 @@ class Encoder:
         names, bins = tuple(each.name for each in self.numeric), tuple(tuple(each.bins) for each in self.numeric)
         return Field(("features",), (self.width,), "float32", columns=names, bins=bins)
 
-    def __call__(self, rows: NDArray[np.integer]) -> NDArray[np.float32]:
+    def over(self, store: Store) -> Callable[[Rows], NDArray[np.float32]]:
+        """A function from rows of this store to their vectors."""
+        lookups = []
+        for feature, _, place_of in self.listed:
+            keys = spellings.word_keys(store.vocabularies[feature.name])
+            # Rare and unseen values get no place. The last entry serves the code of an unlisted one.
+            lookups.append(np.array([*(place_of.get(key, -1) for key in keys), -1]))
+        return partial(self._vectors, store, np.array([store.place(each.name) for each in self.numeric], int), lookups)
+
+    def _vectors(
+        self, store: Store, numeric: Rows, lookups: list[NDArray[np.int64]], rows: Rows
+    ) -> NDArray[np.float32]:
         vectors = np.zeros((len(rows), self.width), np.float32)
-        raw = self.store.arrays["numbers"].take(rows, axis=0).take(self.places, axis=1)
+        raw = store.arrays["numbers"].take(rows, axis=0).take(numeric, axis=1)
         standard = (raw.clip(self.low, self.high) if self.has_bounds else raw) - self.mean
         standard /= self.scale
         turns = raw[:, self.cyclic] * self.speeds
@@ -102,13 +107,13 @@ class Encoder:
         dense = np.concatenate(parts, axis=1, dtype=np.float32)
         dense[np.isnan(dense)] = 0
         vectors[:, : dense.shape[1]] = dense
-        codes, row_starts = self.store.arrays["codes"].take(rows, axis=0), np.arange(len(rows)) * self.width
-        for feature, start, lookup in self.listed:
+        codes, row_starts = store.arrays["codes"].take(rows, axis=0), np.arange(len(rows)) * self.width
+        for (feature, start, _), lookup in zip(self.listed, lookups, strict=True):
             if feature.kind == "category":
-                places = lookup.take(codes[:, self.store.place(feature.name)])
+                places = lookup.take(codes[:, store.place(feature.name)])
                 vectors.put((row_starts + start + places)[places >= 0], 1)
             else:
-                owners, tokens = self.store.tokens(feature.name, rows)
+                owners, tokens = store.tokens(feature.name, rows)
                 cells = np.unique((owners * len(feature.values) + lookup[tokens])[lookup[tokens] >= 0])
                 owners, places = np.divmod(cells, max(1, len(feature.values)))
                 weights = np.asarray(feature.weights)[places]

@@ -6,8 +6,7 @@ import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,10 +31,6 @@ class Framing:
     width: int
     kept: float = 1.0  # the share of the covering image's side that the frame takes
     resample: int = Image.Resampling.BILINEAR.value
-
-    @classmethod
-    def within(cls, fitted: dict[str, Any]) -> "Framing":
-        return cls(*(fitted[each.name] for each in fields(cls)))
 
 
 def usual_framing(paths: Sequence[str]) -> Framing:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from trainer.data import cache
 from trainer.data.batch import Batch
+from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import describe_target, encode_target, with_statistics
 from trainer.data.loading.gathered import ArraySplit, arrange, as_tensor, present
 from trainer.data.loading.samples import with_mask
@@ -59,10 +60,12 @@ class Arrays(Source):
         schema = replace(schema, inputs=_with_vocabularies(schema.inputs, list(parts.values())), target=target)
         return Data(schema, splits, files.fingerprints(paths), _integers_as_floats(schema))
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         return _as_split(self._read_parts({"test": array_files.list_files(paths)}, request.target_kind)["test"], schema)
 
-    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+    def unlabelled(
+        self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
+    ) -> Iterator[Inputs]:
         named = self if schema.call == "single" else Arrays(list(schema.inputs))
         part = named._read_parts({"test": array_files.list_files(paths)}, "unused")["test"]
         inputs = _check_inputs(part.inputs, schema, part.where)

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from trainer.config.build import build, build_function, expect
 from trainer.config.component import Component
 from trainer.data.batch import Batch, Padded, leaves
+from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import IGNORED, MAX_CLASSES, describe_target
 from trainer.data.loading.gathered import ArraySplit, as_tensor
 from trainer.data.loading.indexed import IndexedSplit
@@ -56,12 +57,12 @@ class Custom(Source):
         splits: dict[str, Split] = {**own, **_hold_out(own["train"], set(own), request)}
         return Data(schema, splits, fingerprints)
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         """Arrays that hold what the dataset would give, if that can be told without a mask."""
         advice = "To score another dataset, give data.test._target_ and its arguments."
         arrays = Arrays(list(schema.inputs) if schema.call != "single" else None)
         try:
-            split = arrays.labelled(paths, schema, fitted, request)
+            split = arrays.labelled(paths, schema, encoder, request)
         except Refused as refusal:
             raise Refused(f"{refusal}\n{advice}") from None
         assert isinstance(split, ArraySplit)
@@ -70,9 +71,11 @@ class Custom(Source):
                 raise Refused(f"Some rows of {paths[0]} end in zeros, which may be padding. {advice}")
         return split
 
-    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+    def unlabelled(
+        self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
+    ) -> Iterator[Inputs]:
         """Arrays that hold what the dataset would give."""
-        return Arrays().unlabelled(paths, schema, fitted, request)
+        return Arrays().unlabelled(paths, schema, encoder, request)
 
     def from_dataset(self, dataset: Any, schema: Schema, request: Request, dtype: torch.dtype) -> Iterator[Any]:
         collator, is_stream = self._collator("the dataset"), isinstance(dataset, IterableDataset)

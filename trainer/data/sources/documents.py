@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainer.config.settings import Count
 from trainer.data import cache
-from trainer.data.batch import Batch, Padded
+from trainer.data.batch import Batch
 from trainer.data.encoders import tokenizer
-from trainer.data.encoders.tokenizer import Tokenizer, Tokens
+from trainer.data.encoders.encoder import Encoder
+from trainer.data.encoders.text import LONGEST_TOKEN, DocumentEncoder, TokenEncoder, padded
 from trainer.data.loading.gathered import GatheredSplit, as_tensor, present
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files, text_files
@@ -27,7 +27,6 @@ from trainer.schema import Field, Schema
 
 # Stored runs hold a digest of this much of each document, taken in groups of this many.
 _CHARACTERS_READ, _DOCUMENTS_AT_ONCE = 1 << 18, 512
-_LONGEST_TOKEN = 32  # characters, on average over a document
 
 
 class DocumentSplit(GatheredSplit):
@@ -41,7 +40,7 @@ class DocumentSplit(GatheredSplit):
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
         assert epoch.schema.target
         target = present(as_tensor(self.target[rows]), epoch.schema.target, epoch.dtype)
-        return [_padded(self.tokens, self.spans[rows])], target
+        return [padded(self.tokens, self.spans[rows])], target
 
 
 @dataclass
@@ -56,51 +55,57 @@ class Documents(LabelledSource):
     def likeness(self, cells: list[str]) -> float:
         return sum(map(len, cells))
 
-    def fit(self, train: Labelled, rows: Rows, request: Request) -> tuple[Any, Field]:
+    def fit(self, train: Labelled, rows: Rows, target: Field, request: Request) -> DocumentEncoder:
         kind = self.tokenizer or request.pretrained or "bpe"
-        context = self.context or (request.fitted or {}).get("context", 256)
+        earlier = request.encoder if isinstance(request.encoder, TokenEncoder) else None
+        context = self.context or (earlier.context if earlier else 256)
 
         def learn(_: cache.Writer) -> dict[str, Any]:
             shuffled = replace(train, items=[train.items[row] for row in np.random.default_rng(0).permutation(rows)])
-            return tokenizer.fit(kind, self.vocab_size, self._texts(shuffled, _LONGEST_TOKEN * context))
+            return tokenizer.fit(kind, self.vocab_size, self._texts(shuffled, LONGEST_TOKEN * context))
 
-        if not (fitted := request.fitted):
+        if earlier:
+            vocabulary = earlier.vocabulary
+        else:
             options = [train.paths, asdict(self), tokenizer.identity(kind), hashlib.sha256(rows.tobytes()).hexdigest()]
-            fitted = cache.cached(abridge(train.paths, 2), options, _content(train), learn).notes
-        field = Field(("length",), (None,), "int64", vocab_size=tokenizer.restore(fitted).size)
-        return fitted | {"context": context, "column": train.column}, field
+            vocabulary = cache.cached(abridge(train.paths, 2), options, _content(train), learn).notes
+        return DocumentEncoder(target=target, context=context, column=train.column, **vocabulary)
 
-    def decode(self, found: Labelled, fitted: Any, request: Request) -> cache.Entry:
+    def decode(self, found: Labelled, encoder: Encoder, request: Request) -> cache.Entry:
+        assert isinstance(encoder, DocumentEncoder)
+
         def decode(writer: cache.Writer) -> dict[str, Any]:
-            restored, content, cut = tokenizer.restore(fitted), hashlib.sha256(found.labels.tobytes()), 0
+            content, cut = hashlib.sha256(found.labels.tobytes()), 0
             for texts in _in_groups(self._texts(found, _CHARACTERS_READ)):
                 content.update(json.dumps(texts).encode())
-                tokens, spans, too_long = _encoded(texts, restored, fitted["context"])
+                tokens, spans, too_long = encoder.tokenize(texts)
                 writer.append("spans", spans + writer.length("tokens"))
-                writer.append("tokens", tokens.astype(restored.storage_type))
+                writer.append("tokens", tokens.astype(encoder.tokenizer.storage_type))
                 cut += too_long
                 request.progress("Tokenising", writer.length("spans"), len(found.items))
             return {"digest": content.hexdigest(), "cut": cut}
 
-        options = [found.paths, asdict(self), tokenizer.digest(fitted)]
+        options = [found.paths, asdict(self), tokenizer.digest(encoder.vocabulary), encoder.context]
         entry = cache.cached(abridge(found.paths, 2), options, _content(found), decode)
         if cut := entry.notes["cut"]:
             share = f"{cut:,} of {len(found.items):,} documents in {found.paths[0].name}"
-            request.notice(f"{share} are cut to their first {fitted['context']} tokens. data.context sets that.")
+            request.notice(f"{share} are cut to their first {encoder.context} tokens. data.context sets that.")
         return entry
 
     def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split:
         return DocumentSplit(decoded, labels, rows)
 
-    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
-        restored, context = tokenizer.restore(fitted), fitted["context"]
-        reader = self if self.column is not None else replace(self, column=fitted.get("column"))
+    def unlabelled(
+        self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
+    ) -> Iterator[Inputs]:
+        assert isinstance(encoder, DocumentEncoder)
+        reader = self if self.column is not None else replace(self, column=encoder.column)
         for path in paths:
             is_table = files.is_table(path)
             items = reader.listing([path]).items() if is_table else list(map(str, text_files.find([path])))
             texts = items if is_table else (self._read(item, _CHARACTERS_READ) for item in items)
             for names, group in zip(_in_groups(items, ahead=0), _in_groups(texts), strict=True):
-                batch = Batch(_padded(*_encoded(group, restored, context)[:2]), None, len(group))
+                batch = Batch(encoder.encode(group), None, len(group))
                 yield Inputs(batch, {"text" if is_table else "path": names})
 
     def _texts(self, found: Labelled, most: int) -> Iterator[str]:
@@ -117,20 +122,3 @@ def _content(found: Labelled) -> str:
 def _in_groups(items: Iterable[str], ahead: int = 1) -> Iterator[list[str]]:
     """Files are read on while the tokenizer, which holds no GIL, works on those before."""
     return buffered_collate(items, _DOCUMENTS_AT_ONCE, ahead, collate=list)
-
-
-def _encoded(texts: Sequence[str], restored: Tokenizer, most: int) -> tuple[Tokens, np.ndarray, int]:
-    """The documents' tokens end to end, where each starts and stops, and how many were too long."""
-    whole = restored.encode([text[: _LONGEST_TOKEN * (most + 1)] for text in texts], as_documents=True)
-    # An empty document gets one token, since a model needs something to attend to.
-    documents = [each[:most] if len(each) else np.zeros(1, np.int32) for each in whole]
-    lengths = np.array(list(map(len, documents)))
-    spans = np.stack([lengths.cumsum() - lengths, lengths.cumsum()], 1)
-    return np.concatenate(documents), spans, sum(len(each) > most for each in whole)
-
-
-def _padded(tokens: Tokens, spans: np.ndarray) -> Padded:
-    starts, stops = spans.T
-    places = starts[:, None] + np.arange((stops - starts).max())
-    mask = places < stops[:, None]
-    return Padded(torch.from_numpy(tokens[places * mask].astype(np.int64) * mask), torch.from_numpy(mask))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from trainer.config.coerce import Within
 from trainer.data import cache
 from trainer.data.batch import EMPTY, Batch
 from trainer.data.encoders import pretrained
+from trainer.data.encoders.encoder import Encoder
+from trainer.data.encoders.images import ImageEncoder
 from trainer.data.loading.augment import DRAWS, Augment
 from trainer.data.loading.gathered import ArraySplit, as_tensor, present
 from trainer.data.loading.order import Keys, Rows
@@ -80,26 +82,32 @@ class Images(Augment, LabelledSource):
             return found.only(~is_gif)
         return found
 
-    def fit(self, train: Labelled, rows: Rows, request: Request) -> tuple[Any, Field]:
-        fitted = request.fitted or asdict(self._framing([train.items[row] for row in rows], request))
-        dims = ("channel", "height", "width")
-        return fitted, Field(dims, (fitted["channels"], fitted["height"], fitted["width"]), "float32", divisor=255)
+    def fit(self, train: Labelled, rows: Rows, target: Field, request: Request) -> ImageEncoder:
+        if isinstance(request.encoder, ImageEncoder):
+            return replace(request.encoder, target=target)
+        return ImageEncoder(target=target, **asdict(self._framing([train.items[row] for row in rows], request)))
 
-    def decode(self, found: Labelled, fitted: Any, request: Request) -> cache.Entry:
+    def decode(self, found: Labelled, encoder: Encoder, request: Request) -> cache.Entry:
+        assert isinstance(encoder, ImageEncoder)
+
         def decode(writer: cache.Writer) -> dict[str, str]:
             content = hashlib.sha256(found.labels.tobytes())
-            for images, digest in pictures.decode_all(found.items, Framing.within(fitted), request.workers):
+            for images, digest in pictures.decode_all(found.items, encoder, request.workers):
                 writer.append("images", images)
                 content.update(digest)
                 request.progress("Decoding images", writer.length("images"), len(found.items))
             return {"digest": content.hexdigest()}
 
-        return cache.cached(abridge(found.paths, 2), [found.paths, fitted], found.stamp, decode)
+        framing = encoder.to_json() | {"target": None}  # so that one entry serves every fold
+        return cache.cached(abridge(found.paths, 2), [found.paths, framing], found.stamp, decode)
 
     def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split:
         return ImageSplit(decoded.arrays["images"], labels, rows, self)
 
-    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+    def unlabelled(
+        self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
+    ) -> Iterator[Inputs]:
+        assert isinstance(encoder, ImageEncoder)
         names: list[str] = []
         for path in paths:
             is_table = files.is_table(path)
@@ -107,7 +115,7 @@ class Images(Augment, LabelledSource):
         if not names:
             raise Refused(f"There are no images in {abridge(paths)}.")
         done = 0
-        for images, _ in pictures.decode_all(names, Framing.within(fitted), request.workers):
+        for images, _ in pictures.decode_all(names, encoder, request.workers):
             batch = Batch(present(as_tensor(images), schema.input, torch.float32), None, len(images))
             yield Inputs(batch, {"path": names[done : done + batch.size]})
             done += batch.size

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from trainer.data import cache
+from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import describe_target, encode_target, with_statistics
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files, labelled_files
@@ -35,11 +36,11 @@ class LabelledSource(Format, Source):
         """How much a table's column looks like the one that holds the items."""
 
     @abstractmethod
-    def fit(self, train: Labelled, rows: Rows, request: Request) -> tuple[Any, Field]:
-        """The preprocessing, as JSON, and the input that it gives."""
+    def fit(self, train: Labelled, rows: Rows, target: Field, request: Request) -> Encoder:
+        """An encoder for these training rows, which keeps what it can of `request.encoder`."""
 
     @abstractmethod
-    def decode(self, found: Labelled, fitted: Any, request: Request) -> cache.Entry:
+    def decode(self, found: Labelled, encoder: Encoder, request: Request) -> cache.Entry:
         """Its notes hold a `digest` of the content."""
 
     @abstractmethod
@@ -50,31 +51,28 @@ class LabelledSource(Format, Source):
 
     def load_labelled(self, paths: dict[str, list[Path]], request: Request) -> Data:
         found = {split: self.find(each, request) for split, each in paths.items()}
-        # A run of format 1 took each spelling for a class, and must go on with those.
-        joins_spellings = not request.fitted or request.fitted.get("joins_spellings", False)
-        spelt = _respelt(found["train"], ()) if joins_spellings else found["train"].labels
+        earlier_classes = request.encoder.target.classes if request.encoder else None
+        spelt = _respelt(found["train"], earlier_classes or ())
         target = describe_target(spelt, (), request.target_kind, "data.path")
         labels = {split: _encoded(each, target) for split, each in found.items()}
         holdout, label_of = Holdout.of(request.config, set(paths), val=0.1, test=0.1), labels["train"].__getitem__
         rows = holdout.random(len(labels["train"]), request.seed, label_of if target.classes else None)
 
-        fitted, field = self.fit(found["train"], rows["train"], request)
-        fitted = fitted | {"joins_spellings": joins_spellings}
-        schema = Schema({"input": field}, with_statistics(target, label_of, rows["train"]))
-        decoded = {split: self.decode(each, fitted, request) for split, each in found.items()}
+        encoder = self.fit(found["train"], rows["train"], with_statistics(target, label_of, rows["train"]), request)
+        decoded = {split: self.decode(each, encoder, request) for split, each in found.items()}
         splits = {split: self.as_split(decoded[split], labels[split]) for split in found}
         splits |= {split: self.as_split(decoded["train"], labels["train"], chosen) for split, chosen in rows.items()}
         fingerprints = {
             files.key_of(split): {"name": abridge(paths[split]), "digest": each.notes["digest"]}
             for split, each in decoded.items()
         }
-        return Data(schema, splits, fingerprints, fitted=fitted)
+        return Data(encoder.schema, splits, fingerprints, encoder=encoder)
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
-        assert schema.target
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
+        assert schema.target and encoder
         found = self.find(paths, request)
         labels = _encoded(found, schema.target)
-        return self.as_split(self.decode(found, fitted, request), labels)
+        return self.as_split(self.decode(found, encoder, request), labels)
 
     def split_paths(self, request: Request) -> dict[str, list[Path]]:
         return labelled_files.with_split_folders(files.split_paths(request.config), request.notice, self.suffixes)

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from trainer.config.settings import Count, Index
 from trainer.data import cache
 from trainer.data.batch import Batch, Padded
+from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.next_times import times_after
+from trainer.data.encoders.series import SeriesEncoder
 from trainer.data.loading.gathered import GatheredSplit
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files
@@ -32,9 +34,9 @@ _LONGEST_DEFAULT_HORIZON = 96
 class SeriesSplit(GatheredSplit):
     """The windows whose horizons lie from `start` to `stop`. Their contexts may reach back before `start`."""
 
-    def __init__(self, series: cache.Entry, schema: Schema, start: int, stop: int, where: str) -> None:
-        assert schema.target
-        self.context, self.horizon = schema.input.shape[0] or 0, schema.target.shape[0] or 0
+    def __init__(self, series: cache.Entry, encoder: SeriesEncoder, start: int, stop: int, where: str) -> None:
+        self.encoder = encoder
+        self.context, self.horizon = encoder.input.shape[0] or 0, encoder.target.shape[0] or 0
         first = max(start, self.context)
         if stop - self.horizon < first:
             raise Refused(
@@ -42,7 +44,7 @@ class SeriesSplit(GatheredSplit):
                 f"data.horizon={self.horizon}."
             )
         self.filled, self.known = series.arrays["filled"], series.arrays["known"]
-        self.targets = [schema.input.columns.index(name) for name in schema.target.columns]
+        self.targets = [encoder.input.columns.index(name) for name in encoder.target.columns]
         self.has_gaps = any(series.notes["gaps"][place] for place in self.targets)
         width = (self.context + self.horizon) * self.filled.shape[1]
         super().__init__(np.arange(first, stop - self.horizon + 1, dtype=np.int32), [self.filled, self.known], width)
@@ -52,7 +54,7 @@ class SeriesSplit(GatheredSplit):
         target: Any = torch.from_numpy(self.filled.take(future, axis=0)[..., self.targets]).to(epoch.dtype)
         if self.has_gaps:  # a value that was never measured is not scored
             target = Padded(target.nan_to_num(), torch.from_numpy(self.known.take(future, axis=0)[..., self.targets]))
-        return [_standardised(self.filled.take(past, axis=0), epoch.schema.input).to(epoch.dtype)], target
+        return [self.encoder.encode(self.filled.take(past, axis=0)).to(epoch.dtype)], target
 
 
 @dataclass
@@ -66,8 +68,8 @@ class Series(TableKeys, Source):
         paths = {split: list_files(each) for split, each in files.split_paths(request.config).items()}
         options = asdict(replace(self, context=None, horizon=None, split_rows=None))
         store = cached_store(paths["train"], options, request, lambda: self._select(paths["train"], request))
-        fitted, names = store.roles, store.roles["inputs"]
-        series = _in_time_order(store, fitted, paths["train"], options, request)
+        roles, names = store.roles, store.roles["inputs"]
+        series = _in_time_order(store, roles["times"], names, paths["train"], options, request)
         spans = self._spans(len(store), Holdout.of(request.config, set(paths), val=0.1, test=0.2))
         shortest = min(stop - start for start, stop in spans.values())
         horizon = self.horizon or max(1, min(_LONGEST_DEFAULT_HORIZON, len(store) // 12, shortest))
@@ -80,34 +82,46 @@ class Series(TableKeys, Source):
             field = Field(("time", "features"), (length, len(columns)), "float32", columns=tuple(columns))
             return replace(field, mean=means, scale=scales)
 
-        schema = Schema({"input": window(context, names)}, window(horizon, fitted["targets"]))
-        splits = {name: self.labelled(each, schema, fitted, request) for name, each in paths.items() if name != "train"}
-        splits |= {name: SeriesSplit(series, schema, *span, f"The {name} split") for name, span in spans.items()}
-        uses = {name: use for use in ("input", "target", "time") for name in fitted[f"{use}s"]}
-        return Data(schema, splits, files.fingerprints(paths), fitted=fitted, details=store.details(uses))
+        encoder = SeriesEncoder(
+            input=window(context, names),
+            target=window(horizon, roles["targets"]),
+            times=roles["times"],
+            columns=[Column(**column) for column in roles["columns"]],
+            headerless=store.headerless,
+        )
+        schema = encoder.schema
+        splits = {
+            name: self.labelled(each, schema, encoder, request) for name, each in paths.items() if name != "train"
+        }
+        splits |= {name: SeriesSplit(series, encoder, *span, f"The {name} split") for name, span in spans.items()}
+        uses = {name: use for use in ("input", "target", "time") for name in roles[f"{use}s"]}
+        return Data(schema, splits, files.fingerprints(paths), encoder=encoder, details=store.details(uses))
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
-        series = self._other_file(paths, fitted, request)
-        return SeriesSplit(series, schema, 0, len(series.arrays["filled"]), abridge(paths))
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
+        assert isinstance(encoder, SeriesEncoder)
+        series = self._other_file(paths, encoder, request)
+        return SeriesSplit(series, encoder, 0, len(series.arrays["filled"]), abridge(paths))
 
-    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
+    def unlabelled(
+        self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
+    ) -> Iterator[Inputs]:
         """One window, from the end of the file, with the times that its forecast is for."""
-        assert schema.target
-        series = self._other_file(paths, fitted, request)
-        context, horizon = schema.input.shape[0] or 0, schema.target.shape[0] or 0
+        assert isinstance(encoder, SeriesEncoder)
+        series = self._other_file(paths, encoder, request)
+        context, horizon = encoder.input.shape[0] or 0, encoder.target.shape[0] or 0
         if len(filled := series.arrays["filled"]) < context:
             raise Refused(f"{abridge(paths)} has {len(filled):,} rows, but the model reads the last {context}.")
-        clock = next((each for each in fitted["columns"] if each["name"] in fitted["times"][:1]), None)
+        clock = next((column for column in encoder.columns if column.name in encoder.times[:1]), None)
         if clock:
-            later = {clock["name"]: times_after(np.array(series.notes["last_times"]), horizon, clock["kind"] == "date")}
+            later = {clock.name: times_after(np.array(series.notes["last_times"]), horizon, clock.kind == "date")}
         else:
             later = {"step": list(range(1, horizon + 1))}
-        yield Inputs(Batch(_standardised(filled[None, -context:], schema.input), None, 1), later)
+        yield Inputs(Batch(encoder.encode(filled[None, -context:]), None, 1), later)
 
-    def _other_file(self, paths: Sequence[Path], fitted: Any, request: Request) -> cache.Entry:
-        paths, known = list_files(paths), [Column(**each) for each in fitted["columns"]]
-        store = self.store_like(paths, known, fitted["times"], fitted, request)
-        return _in_time_order(store, fitted, paths, [asdict(self), known], request)
+    def _other_file(self, paths: Sequence[Path], encoder: SeriesEncoder, request: Request) -> cache.Entry:
+        paths, known = list_files(paths), encoder.columns
+        store = self.store_like(paths, known, encoder.times, encoder.headerless, request)
+        return _in_time_order(store, encoder.times, encoder.input.columns, paths, [asdict(self), known], request)
 
     def _select(self, paths: list[Path], request: Request) -> Selection:
         selection = self.survey(paths, request, also=[] if self.time is None else [str(self.time)])
@@ -142,23 +156,30 @@ class Series(TableKeys, Source):
         return {name: span for name, span in spans if span[1] > span[0]}
 
 
-def _in_time_order(store: Store, fitted: Any, paths: Sequence[Path], options: Any, request: Request) -> cache.Entry:
+def _in_time_order(
+    store: Store,
+    time_columns: Sequence[str],
+    inputs: Sequence[str],
+    paths: Sequence[Path],
+    options: Any,
+    request: Request,
+) -> cache.Entry:
     """The inputs in order, with each gap filled from the value before it, and which of the values were measured."""
     if store.dropped:
         request.notice(f"Left out {store.dropped:,} rows of {paths[0].name}, which have no time.")
 
     def decode(writer: cache.Writer) -> dict[str, Any]:
-        parts = [np.concatenate(list(cache.in_pieces(store.values(name)))) for name in fitted["times"]]
+        parts = [np.concatenate(list(cache.in_pieces(store.values(name)))) for name in time_columns]
         times = sum(parts[1:], parts[0]) if parts else np.arange(len(store), dtype=np.float64)
         order = None if (times[1:] > times[:-1]).all() else np.argsort(times, kind="stable")
         times = times if order is None else times[order]
         repeats = int((times[1:] == times[:-1]).sum())
         if repeats > len(times) / 100 + 1:  # a few come from clocks that are put back in autumn
             raise Refused(
-                f"{paths[0]}: {repeats:,} rows repeat the {fitted['times'][0]} of another, so this is not one series. "
+                f"{paths[0]}: {repeats:,} rows repeat the {time_columns[0]} of another, so this is not one series. "
                 "Give each series a column of its own, or name the right column in data.time."
             )
-        places, stride = [store.place(name) for name in fitted["inputs"]], max(1, 2**21 // len(store.columns))
+        places, stride = [store.place(name) for name in inputs], max(1, 2**21 // len(store.columns))
         last, gaps = np.full((1, len(places)), np.nan), np.zeros(len(places), bool)
         for start in range(0, len(times), stride):
             rows = np.s_[start : start + stride] if order is None else order[start : start + stride]
@@ -184,8 +205,3 @@ def _moments(values: NDArray[np.float32]) -> tuple[tuple[float, ...], tuple[floa
     sample = np.concatenate([piece[:: 1 + values.size // 4_000_000] for piece in cache.in_pieces(values)])
     masked = np.ma.masked_invalid(sample.astype(np.float64))
     return tuple(masked.mean(0).filled(0).tolist()), tuple(each or 1.0 for each in masked.std(0).filled(1).tolist())
-
-
-def _standardised(values: NDArray[np.float32], field: Field) -> torch.Tensor:
-    """What was never measured, not even earlier, counts as the mean."""
-    return torch.from_numpy(values).sub(torch.tensor(field.mean)).div_(torch.tensor(field.scale)).nan_to_num_()

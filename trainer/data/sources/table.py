@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from torch import Tensor
 from trainer.data import cache
 from trainer.data.batch import Batch
 from trainer.data.encoders import table_features, table_target
-from trainer.data.encoders.table_features import Encoder, Feature
+from trainer.data.encoders.encoder import Encoder
+from trainer.data.encoders.table import TableEncoder
 from trainer.data.encoders.targets import with_statistics
 from trainer.data.loading.gathered import GatheredSplit, present
 from trainer.data.loading.order import Rows
@@ -32,14 +32,14 @@ _USED = (*NUMERIC, "category", "text")
 
 
 class TableSplit(GatheredSplit):
-    def __init__(self, encoder: Encoder, targets: table_target.Targets, rows: Rows) -> None:
-        super().__init__(rows, list(encoder.store.arrays.values()), encoder.width)
-        self.encoder, self.targets = encoder, targets
+    def __init__(self, store: Store, encoder: TableEncoder, targets: table_target.Targets, rows: Rows) -> None:
+        super().__init__(rows, list(store.arrays.values()), encoder.vectorizer.width)
+        self.vectors, self.targets = encoder.vectorizer.over(store), targets
 
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Tensor], Tensor]:
         assert epoch.schema.target
         targets = present(torch.from_numpy(self.targets(rows)), epoch.schema.target, epoch.dtype)
-        return [torch.from_numpy(self.encoder(rows)).to(epoch.dtype)], targets
+        return [torch.from_numpy(self.vectors(rows)).to(epoch.dtype)], targets
 
 
 @dataclass
@@ -60,38 +60,38 @@ class Table(TableKeys, Source):
         holdout = Holdout.of(request.config, set(paths), val=0.1, test=0.1)
         rows = self._rows(store, holdout, surveyed if described.dtype == "int64" else None, request)
 
-        fitted = _fit(store, rows["train"], request.fitted)
-        encoder = Encoder([Feature(**each) for each in fitted["features"]], store)
         described = with_statistics(described, surveyed, rows["train"])
         _tell_of_rare_classes(described, len(rows["train"]), request)
-        schema = Schema({"input": encoder.field()}, described)
-        splits: dict[str, Split] = {name: TableSplit(encoder, targets, chosen) for name, chosen in rows.items()}
-        splits |= {name: self.labelled(paths[name], schema, fitted, request) for name in paths if name != "train"}
+        encoder = self._fit(store, rows["train"], described, request.encoder)
+        schema = encoder.schema
+        splits: dict[str, Split] = {name: TableSplit(store, encoder, targets, chosen) for name, chosen in rows.items()}
+        splits |= {name: self.labelled(paths[name], schema, encoder, request) for name in paths if name != "train"}
         uses = {store.roles["key"]: "split"} | dict.fromkeys(store.roles["inputs"], "input")
         details = store.details(uses | dict.fromkeys(store.roles["targets"], "target"))
-        return Data(schema, splits, files.fingerprints(paths), fitted=fitted, details=details)
+        return Data(schema, splits, files.fingerprints(paths), encoder=encoder, details=details)
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
-        assert schema.target
-        paths, known = list_files(paths), _known([*fitted["features"], *fitted["targets"]])
-        store = self.store_like(paths, known, schema.target.columns, fitted, request)
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
+        assert isinstance(encoder, TableEncoder)
+        paths, known = list_files(paths), [*encoder.input_columns, *encoder.target_columns]
+        store = self.store_like(paths, known, encoder.target.columns, encoder.headerless, request)
         _tell_of_dropped_rows(store, paths, request)
-        encoder = Encoder([Feature(**each) for each in fitted["features"]], store)
-        targets = table_target.encoder(store, schema.target, self.labels, abridge(paths, 2))
-        return TableSplit(encoder, targets, np.arange(len(store)))
+        targets = table_target.encoder(store, encoder.target, self.labels, abridge(paths, 2))
+        return TableSplit(store, encoder, targets, np.arange(len(store)))
 
-    def unlabelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Iterator[Inputs]:
-        chosen = [Feature(**each) for each in fitted["features"]]
-        selection = self.survey_like(list_files(paths), _known(fitted["features"]), fitted, request)
+    def unlabelled(
+        self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
+    ) -> Iterator[Inputs]:
+        assert isinstance(encoder, TableEncoder)
+        selection = self.survey_like(list_files(paths), encoder.input_columns, encoder.headerless, request)
         table, names_here = selection.table, set(map(name_key, selection.table.names))
-        identifiers = [name for name in fitted["identifiers"] if name_key(name) in names_here]
+        identifiers = [name for name in encoder.identifiers if name_key(name) in names_here]
         carried = list(dict.fromkeys(table.find(name, "keep") for name in (*identifiers, *request.keep)))
         carried_chunks = table.chunks(carried) if carried else repeat([])
         for store, cells in zip(stores_in_passing(selection), carried_chunks, strict=False):
-            encoder = Encoder(chosen, store)
-            stride = max(1, 2**22 // encoder.width)
+            vectors_of = encoder.vectorizer.over(store)
+            stride = max(1, 2**22 // encoder.vectorizer.width)
             for start in range(0, len(store), stride):
-                vectors = torch.from_numpy(encoder(np.arange(start, min(start + stride, len(store)))))
+                vectors = torch.from_numpy(vectors_of(np.arange(start, min(start + stride, len(store)))))
                 beside = {name: column[start : start + stride] for name, column in zip(carried, cells, strict=True)}
                 yield Inputs(Batch(vectors, None, len(vectors)), beside)
 
@@ -101,7 +101,7 @@ class Table(TableKeys, Source):
         if how not in (("time", "group") if key else ("auto", "random")):
             raise Refused(f"data.split: expected random, time:COLUMN or group:COLUMN, got {self.split!r}.")
         if not self.target:
-            names = abridge(Shards(paths, self, ()).names, 30)
+            names = abridge(Shards.open(paths, self, ()).names, 30)
             raise Refused(f"data.target needs a value: the column to predict. {paths[0].name} has {names}.")
         selection = self.survey(paths, request, also=[key] if key else [])
         table, targets = selection.table, selection.required
@@ -122,6 +122,25 @@ class Table(TableKeys, Source):
         columns = list(map(as_stored, selection.columns))
         roles = {"targets": targets, "inputs": inputs, "identifiers": identifiers, "key": key}
         return replace(selection, columns=columns, roles=selection.roles | roles)
+
+    def _fit(self, store: Store, rows: Rows, target: Field, earlier: Encoder | None) -> TableEncoder:
+        """An encoder for these training rows. An `earlier` run's features are kept as they are."""
+        by_name = {column.name: column for column in store.columns}
+        inputs = [by_name[name] for name in store.roles["inputs"]]
+        features = earlier.features if isinstance(earlier, TableEncoder) else table_features.fit(store, inputs, rows)
+        kinds = {column.name: column.kind for column in inputs}
+        if lacking := [feature.name for feature in features if kinds.get(feature.name) != feature.kind]:
+            raise Refused(
+                f"The earlier run had columns that this table lacks, or holds in another kind: {abridge(lacking)}."
+            )
+        return TableEncoder(
+            target=target,
+            features=features,
+            target_columns=[Column(name, by_name[name].kind, by_name[name].habit) for name in target.columns],
+            identifiers=store.roles["identifiers"],
+            headerless=store.headerless,
+            missing=self.missing or [],
+        )
 
     def _rows(
         self, store: Store, holdout: Holdout, labels: table_target.Targets | None, request: Request
@@ -146,30 +165,6 @@ def _as_split_key(column: Column, how: str) -> Column:
             f"data.split: {column.name} holds {column.kind} values, but a split in time needs dates or numbers."
         )
     return column if column.kind in NUMERIC else replace(column, kind="number")
-
-
-def _fit(store: Store, rows: Rows, earlier: Any) -> dict[str, Any]:
-    """What another file needs to be read as this one was. An `earlier` run's features are kept as they are."""
-    by_name = {column.name: column for column in store.columns}
-    inputs = {name: by_name[name] for name in store.roles["inputs"]}
-    chosen = (
-        earlier["features"] if earlier else list(map(asdict, table_features.fit(store, list(inputs.values()), rows)))
-    )
-    if lacking := [each["name"] for each in chosen if getattr(inputs.get(each["name"]), "kind", None) != each["kind"]]:
-        raise Refused(
-            f"The earlier run had columns that this table lacks, or holds in another kind: {abridge(lacking)}."
-        )
-    targets = [by_name[name] for name in store.roles["targets"]]
-    return {
-        "features": chosen,
-        "targets": [{"name": each.name, "kind": each.kind, "reader": each.habit} for each in targets],
-        "identifiers": store.roles["identifiers"],
-        "headerless": store.roles["headerless"],
-    }
-
-
-def _known(saved: Sequence[dict[str, Any]]) -> list[Column]:
-    return [Column(each["name"], each["kind"], each["reader"]) for each in saved]
 
 
 def _tell_of_rare_classes(described: Field, rows: int, request: Request) -> None:

@@ -9,7 +9,9 @@ import torch
 
 from trainer.data import cache
 from trainer.data.encoders import tokenizer
+from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import IGNORED
+from trainer.data.encoders.text import TextEncoder, TokenEncoder
 from trainer.data.encoders.tokenizer import Tokens
 from trainer.data.loading.gathered import GatheredSplit
 from trainer.data.loading.order import Rows
@@ -49,22 +51,24 @@ class Text(Documents):
         if has_classes or self.target is not None or files.is_table(first):
             return self.load_labelled(paths, request)
         sources = {split: text_files.find(each) for split, each in paths.items()}
-        spans, fitted = self._survey(sources["train"], Holdout.of(request.config, set(paths), val=0.1, test=0), request)
-        sequence = Field(("length",), (fitted["context"],), "int64", vocab_size=tokenizer.restore(fitted).size)
-        schema = Schema({"input": sequence}, sequence)
-        parts = self._tokens(sources["train"], fitted, spans, request).arrays
-        splits = {name: self.labelled(sources[name], schema, fitted, request) for name in sources if name != "train"}
-        splits |= {name: WindowSplit(tokens, fitted["context"], f"The {name} split") for name, tokens in parts.items()}
-        return Data(schema, splits, files.fingerprints(sources), fitted=fitted)
+        spans, encoder = self._survey(
+            sources["train"], Holdout.of(request.config, set(paths), val=0.1, test=0), request
+        )
+        schema = encoder.schema
+        parts = self._tokens(sources["train"], encoder, spans, request).arrays
+        splits = {name: self.labelled(sources[name], schema, encoder, request) for name in sources if name != "train"}
+        splits |= {name: WindowSplit(tokens, encoder.context, f"The {name} split") for name, tokens in parts.items()}
+        return Data(schema, splits, files.fingerprints(sources), encoder=encoder)
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, fitted: Any, request: Request) -> Split:
-        if not (schema.target and schema.target.vocab_size):
-            return super().labelled(paths, schema, fitted, request)
-        entry = self._tokens(text_files.find(paths), fitted, {"all": (0, None)}, request)
-        return WindowSplit(entry.arrays["all"], fitted["context"], abridge(paths))
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
+        if not isinstance(encoder, TextEncoder):
+            return super().labelled(paths, schema, encoder, request)
+        entry = self._tokens(text_files.find(paths), encoder, {"all": (0, None)}, request)
+        return WindowSplit(entry.arrays["all"], encoder.context, abridge(paths))
 
-    def _survey(self, train: list[Path], holdout: Holdout, request: Request) -> tuple[dict[str, Any], Any]:
-        """The characters that each split spans, and the preprocessing."""
+    def _survey(self, train: list[Path], holdout: Holdout, request: Request) -> tuple[dict[str, Any], TextEncoder]:
+        """The characters that each split spans, and an encoder for those that train."""
+        earlier = request.encoder if isinstance(request.encoder, TokenEncoder) else None
         kind = self.tokenizer or request.pretrained or "char"
 
         def survey(_: cache.Writer) -> tuple[dict[str, Any], Any]:
@@ -72,7 +76,7 @@ class Text(Documents):
             if "train" not in spans:
                 raise Refused(f"{abridge(train)} holds no text.")
             texts = text_files.pieces(train, self.encoding, *spans["train"])
-            return spans, None if request.fitted else tokenizer.fit(kind, self.vocab_size, texts)
+            return spans, None if earlier else tokenizer.fit(kind, self.vocab_size, texts)
 
         options = [
             train,
@@ -81,20 +85,23 @@ class Text(Documents):
             self.vocab_size,
             self.encoding,
             holdout,
-            bool(request.fitted),
+            bool(earlier),
         ]
         spans, learnt = cache.cached(abridge(train, 2), options, files.digest(train), survey).notes
-        fitted = request.fitted or learnt
-        return spans, fitted | {"context": self.context or fitted.get("context", 64)}
+        vocabulary = earlier.vocabulary if earlier else learnt
+        context = self.context or (earlier.context if earlier else 64)
+        window = Field(("length",), (context,), "int64", vocab_size=tokenizer.restore(vocabulary).size)
+        return spans, TextEncoder(target=window, context=context, **vocabulary)
 
-    def _tokens(self, sources: list[Path], fitted: Any, spans: dict[str, Any], request: Request) -> cache.Entry:
+    def _tokens(
+        self, sources: list[Path], encoder: TextEncoder, spans: dict[str, Any], request: Request
+    ) -> cache.Entry:
         def decode(writer: cache.Writer) -> None:
-            restored = tokenizer.restore(fitted)
             for name, span in spans.items():
-                writer.append(name, np.empty(0, restored.storage_type))
+                writer.append(name, np.empty(0, encoder.tokenizer.storage_type))
                 for group in buffered_collate(text_files.pieces(sources, self.encoding, *span), 8, 0, collate=list):
-                    writer.append(name, np.concatenate(restored.encode(group)))
+                    writer.append(name, np.concatenate(encoder.tokenizer.encode(group)))
                     request.progress("Tokenising", writer.length(name), None)
 
-        options = [sources, spans, self.encoding, tokenizer.digest(fitted | {"context": 0})]
+        options = [sources, spans, self.encoding, tokenizer.digest(encoder.vocabulary)]
         return cache.cached(abridge(sources, 2), options, files.digest(sources), decode)

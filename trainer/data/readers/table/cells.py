@@ -24,13 +24,14 @@ class Cells(ABC):
     path: Path
     layout: Layout
     separator: str | None = None
+    skips_empty_rows = True
 
     def chunks(self) -> Iterator[Chunk]:
         """Every row that is not wholly empty. Text is trimmed, and an empty cell is an empty string."""
         for chunk in self._chunks():
             are_text = [pa.types.is_string(each.type) for each in chunk]
             chunk = [_trimmed(each) if is_text else each for each, is_text in zip(chunk, are_text, strict=True)]
-            chunk = _without_empty_rows(chunk) if all(are_text) else chunk
+            chunk = _without_empty_rows(chunk) if self.skips_empty_rows and all(are_text) else chunk
             if len(chunk[0]):
                 yield chunk
 
@@ -79,6 +80,17 @@ def as_text(value: Any) -> str:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return "" if value is None else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def number_date_or_text(column: pa.Array) -> pa.Array:
+    """A typed column as the readers take it: numbers and timestamps as they are, and the rest as text."""
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_timestamp(column.type):
+        return column
+    try:
+        return column.cast(pa.string())
+    except pa.ArrowException:
+        return pa.array(map(as_text, column.to_pylist()), pa.string())
 
 
 def _trimmed(text: pa.Array) -> pa.Array:

@@ -40,7 +40,10 @@ class Column:
 
 
 def infer(
-    table: Shards, names: Sequence[str], known: Mapping[str, Column], progress: Callable[[int], None]
+    table: Shards,
+    names: Sequence[str],
+    known: Mapping[str, Column],
+    progress: Callable[[int], None] = lambda rows: None,
 ) -> list[Column]:
     """The columns with these names, judged by every row. Those that are `known` keep their kind."""
     surveys = {name: _survey_for(name, known.get(name), table.options) for name in names}

@@ -48,6 +48,15 @@ class Layout:
         return cls(unique_names(names), 0, True, 0)
 
 
+@dataclass(frozen=True)
+class Headerless:
+    """How the columns stood in a training file that did not name them. Other files are matched to it by position."""
+
+    names: list[str]
+    inputs: list[str]  # the names without the targets
+    separator: str | None
+
+
 def name_key(name: object) -> str:
     """Columns match by name whatever their letter case and spacing."""
     return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())

@@ -25,7 +25,7 @@ class Listing:
     ) -> None:
         """`fits` scores a column's first cells, to find the items when no column is named."""
         self.paths, self.column, self.target, self.fits = paths, column, target, fits
-        self.table = Shards(list_files(paths), options, [each for each in (column, target) if each is not None])
+        self.table = Shards.open(list_files(paths), options, [each for each in (column, target) if each is not None])
 
     def items(self) -> list[str]:
         return self._cells(self._column_of_items(None))
@@ -60,7 +60,7 @@ class Listing:
 
     def _labels(self, name: str) -> tuple[np.ndarray, Any]:
         """And which rows have one."""
-        (column,) = infer(self.table, [name], {}, lambda rows: None)
+        (column,) = infer(self.table, [name], {})
         chunks = [chunk for (chunk,) in self.table.distinct_chunks([name])]
         if column.reader in ("point", "comma"):
             labels = np.concatenate([chunk.read(column.reader)[0][chunk.places] for chunk in chunks])

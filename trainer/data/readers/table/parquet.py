@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
-from trainer.data.readers.table.cells import CELLS_PER_CHUNK, Cells, Chunk, as_text
+from trainer.data.readers.table.cells import CELLS_PER_CHUNK, Cells, Chunk, number_date_or_text
 from trainer.data.readers.table.layout import Layout
 from trainer.errors import Refused
 
@@ -27,16 +27,6 @@ class Parquet(Cells):
         try:
             with ParquetFile(self.path) as file:
                 for batch in file.iter_batches(max(1_000, CELLS_PER_CHUNK // len(self.layout.names))):
-                    yield [_number_date_or_text(column) for column in batch.columns]
+                    yield [number_date_or_text(column) for column in batch.columns]
         except (pa.ArrowException, OSError) as error:
             raise Refused(f"Cannot read {self.path}: {error}") from None
-
-
-def _number_date_or_text(column: pa.Array) -> pa.Array:
-    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_timestamp(column.type):
-        return column
-    try:
-        return column.cast(pa.string())
-    except pa.ArrowException:
-        return pa.array(map(as_text, column.to_pylist()), pa.string())

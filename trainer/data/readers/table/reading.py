@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.readers.table.columns import Column, Kind, infer
-from trainer.data.readers.table.layout import Format
+from trainer.data.readers.table.layout import Format, Headerless
 from trainer.data.readers.table.shards import Shards
 from trainer.data.readers.table.store import Selection, Store, cached_store
 from trainer.data.source import Request
@@ -21,7 +21,7 @@ class TableKeys(Format):
 
     def survey(self, paths: Sequence[Path], request: Request, also: Sequence[str] = ()) -> Selection:
         """Every column but the ignored ones, with the targets as `required`. Those in `also` are read in any case."""
-        table = Shards(paths, self, [*(self.target or ()), *self.ignore, *self.types, *also], request.memory_limit)
+        table = Shards.open(paths, self, [*(self.target or ()), *self.ignore, *self.types, *also], request.memory_limit)
         targets = list(dict.fromkeys(table.find(each, "data.target") for each in self.target or ()))
         needed = {*targets, *(table.find(each, "data") for each in also)}
         ignored = {table.find(each, "data.ignore") for each in self.ignore} - needed
@@ -31,30 +31,37 @@ class TableKeys(Format):
         columns = infer(table, names, forced, lambda rows: request.progress("Reading rows", rows, None))
         return Selection(table, columns, targets, {"headerless": _headerless(table, targets)})
 
-    def survey_like(self, paths: Sequence[Path], known: Sequence[Column], fitted: Any, request: Request) -> Selection:
+    def survey_like(
+        self, paths: Sequence[Path], known: Sequence[Column], headerless: Headerless | None, request: Request
+    ) -> Selection:
         """Another file, whose columns must be of the kinds that training found, however it spells them."""
         by_name = {column.name: column for column in known}
-        if headerless := fitted["headerless"]:
+        if headerless:
             table = self._open_by_position(paths, headerless, request)
         else:
-            table = Shards(paths, self, list(by_name), request.memory_limit)
-        return Selection(table, infer(table, list(by_name), by_name, lambda rows: None), required=[])
+            table = Shards.open(paths, self, list(by_name), request.memory_limit)
+        return Selection(table, infer(table, list(by_name), by_name), required=[])
 
     def store_like(
-        self, paths: Sequence[Path], known: Sequence[Column], required: Sequence[str], fitted: Any, request: Request
+        self,
+        paths: Sequence[Path],
+        known: Sequence[Column],
+        required: Sequence[str],
+        headerless: Headerless | None,
+        request: Request,
     ) -> Store:
         def select() -> Selection:
-            return replace(self.survey_like(paths, known, fitted, request), required=list(required))
+            return replace(self.survey_like(paths, known, headerless, request), required=list(required))
 
         return cached_store(paths, [asdict(self), known], request, select)
 
-    def _open_by_position(self, paths: Sequence[Path], headerless: dict[str, Any], request: Request) -> Shards:
+    def _open_by_position(self, paths: Sequence[Path], headerless: Headerless, request: Request) -> Shards:
         """The columns stand as they did in training, with the targets or without."""
-        names, inputs = headerless["names"], headerless["inputs"]
+        names, inputs = headerless.names, headerless.inputs
         # Commas in a lone column of text would otherwise pass for a separator.
-        separator = self.separator or (headerless["separator"] if len(inputs) == 1 else None)
+        separator = self.separator or (headerless.separator if len(inputs) == 1 else None)
         options = replace(self, names=None, header=bool(self.header), separator=separator)
-        table = Shards(paths, options, (), request.memory_limit)
+        table = Shards.open(paths, options, (), request.memory_limit)
         for shard in table.shards:
             fitting = {len(inputs): inputs, len(names): names}.get(len(shard.layout.names), shard.layout.names)
             shard.layout = replace(shard.layout, names=fitting)
@@ -65,4 +72,4 @@ def _headerless(table: Shards, targets: Sequence[str]) -> dict[str, Any] | None:
     if table.shards[0].layout.has_header:
         return None
     inputs = [name for name in table.names if name not in targets]
-    return {"names": table.names, "inputs": inputs, "separator": table.shards[0].separator}
+    return asdict(Headerless(table.names, inputs, table.shards[0].separator))

@@ -19,14 +19,19 @@ _MOST_KEPT_BYTES, _SMALL_CHUNK_BYTES = 400 << 20, 1 << 20
 
 
 class Shards:
-    def __init__(self, paths: Sequence[Path], options: Format, sought: Sequence[int | str], memory: int = 0) -> None:
-        """`sought` are columns that the table should have. With `memory` to spare, a second pass need not read."""
-        names = [each for each in sought if isinstance(each, str) and not each.lstrip("-").isdecimal()]
-        first = _open(paths[0], options, names, None)
-        self.shards = [first, *(_open(path, options, first.layout.names, first) for path in paths[1:])]
+    def __init__(self, shards: list[Cells], options: Format, memory: int = 0) -> None:
+        """With `memory` to spare, a second pass need not read."""
+        self.shards = shards
         self.options = options
         self._room = min(memory // 2, _MOST_KEPT_BYTES)
         self._kept: deque[dict[str, Distinct]] = deque()
+
+    @classmethod
+    def open(cls, paths: Sequence[Path], options: Format, sought: Sequence[int | str], memory: int = 0) -> "Shards":
+        """`sought` are columns that the table should have, which help to find its header."""
+        names = [name for name in sought if isinstance(name, str) and not name.lstrip("-").isdecimal()]
+        first = _open(paths[0], options, names, None)
+        return cls([first, *(_open(path, options, first.layout.names, first) for path in paths[1:])], options, memory)
 
     @property
     def names(self) -> list[str]:

@@ -20,6 +20,7 @@ from trainer.data.readers import files
 from trainer.data.readers.table import spellings
 from trainer.data.readers.table.columns import NUMERIC, Column
 from trainer.data.readers.table.distinct import Distinct
+from trainer.data.readers.table.layout import Headerless
 from trainer.data.readers.table.shards import Shards
 from trainer.data.readers.table.survey import MAX_DISTINCT
 from trainer.data.source import Request
@@ -73,6 +74,10 @@ class Store:
 
     def __len__(self) -> int:
         return len(self.arrays["numbers"])
+
+    @property
+    def headerless(self) -> Headerless | None:
+        return Headerless(**self.roles["headerless"]) if self.roles["headerless"] else None
 
     def place(self, name: str) -> int:
         """Which column of `numbers` or `codes` holds it."""
