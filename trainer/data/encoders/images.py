@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.loading.gathered import as_tensor, present
 from trainer.data.readers import pictures
+from trainer.data.readers.deep_pictures import Pixels, Scale
 from trainer.data.readers.pictures import Framing
 from trainer.schema import Field, Schema
 
@@ -19,12 +20,22 @@ from trainer.schema import Field, Schema
 class ImageEncoder(Encoder, Framing):
     kind = "images"
 
+    scale: Scale | None = None  # where the training images have more than 8 bits
+
     @property
     def schema(self) -> Schema:
-        shape = (self.channels, self.height, self.width)
-        return Schema({"input": Field(("channel", "height", "width"), shape, "float32", divisor=255)}, self.target)
+        shape, divisor = (self.channels, self.height, self.width), 1 if self.scale else 255
+        return Schema({"input": Field(("channel", "height", "width"), shape, "float32", divisor=divisor)}, self.target)
 
-    def encode(self, raw: Sequence[str | Path]) -> Tensor:
-        """The images in these files, as [images, channels, height, width] from 0 to 1."""
-        groups = [pixels for pixels, _ in pictures.decode_all([str(path) for path in raw], self, workers=0)]
-        return present(as_tensor(np.concatenate(groups)), self.schema.input, torch.float32)
+    def encode(self, raw: Sequence[bytes]) -> Tensor:
+        """From the content of each image's file, [images, channels, height, width] from 0 to 1."""
+        images = [pictures.decode(content, f"image {row + 1}", self, self.scale) for row, content in enumerate(raw)]
+        return present(as_tensor(np.stack(images).transpose(0, 3, 1, 2)), self.schema.input, torch.float32)
+
+    def rescale(self, images: ArrayLike) -> ArrayLike:
+        """An array of pixel values as their files hold them, on the scale that deep images were trained on."""
+        if not self.scale:
+            return images
+        values = np.asarray(images)
+        white = np.iinfo(values.dtype).max if values.dtype in (np.uint8, np.uint16) else None
+        return self.scale.apply(Pixels(values.astype(np.float32), white))

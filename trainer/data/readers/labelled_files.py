@@ -3,7 +3,8 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -14,6 +15,7 @@ import numpy as np
 
 from trainer.data.readers import files
 from trainer.data.readers.files import SPLIT_WORDS
+from trainer.data.readers.folders import Walker, refuse_broken_links, subfolders, suffix
 from trainer.errors import Refused, abridge
 
 
@@ -53,48 +55,90 @@ def with_split_folders(
     root = paths["train"][0]
     if len(paths["train"]) > 1 or not root.is_dir():
         return paths
-    inside = _folders_in(root)
-    while len(inside) == 1 and inside[0].name.lower() not in SPLIT_WORDS and _folders_in(inside[0]):
-        root, inside = inside[0], _folders_in(inside[0])  # as archives unpack
-    found = {SPLIT_WORDS[each.name.lower()]: each for each in inside if each.name.lower() in SPLIT_WORDS}
+    inside = subfolders(root)
+    while len(inside) == 1 and inside[0].name.lower() not in SPLIT_WORDS and subfolders(inside[0]):
+        root, inside = inside[0], subfolders(inside[0])  # as archives unpack
+    found = {SPLIT_WORDS[folder.name.lower()]: folder for folder in inside if folder.name.lower() in SPLIT_WORDS}
     if "train" not in found:
         return paths | {"train": [root]}
     for split, folder in list(found.items()):
         if split != "train" and len(by_class(folder, suffixes)) < min(2, len(by_class(found["train"], suffixes))):
             notice(f"{found.pop(split)} has no folders for classes, so it is not used. `trainer predict` can label it.")
-    own_paths = {split: each for split, each in paths.items() if split != "train"}
+    own_paths = {split: given for split, given in paths.items() if split != "train"}
     return {split: [folder] for split, folder in found.items()} | own_paths
 
 
 def by_class(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    return [each for each in _folders_in(folder) if next(below(each, suffixes, order=str), None)]
+    """The folders within this one that hold a file of these kinds."""
+    return [child for child in subfolders(folder) if next(below(child, suffixes, order=str), None)]
 
 
-def from_folders(folders: Sequence[Path], suffixes: Collection[str], notice: Callable[[str], None]) -> Labelled:
+def from_folders(
+    folders: Sequence[Path],
+    suffixes: Collection[str],
+    notice: Callable[[str], None],
+    is_unreadable_sample: Callable[[str], bool] = lambda path: False,
+    follow_links: bool = True,
+) -> Labelled:
+    """The files that end in `suffixes`, each labelled by its class's folder. Whatever is left out is named."""
     items: list[str] = []
     labels: list[str] = []
+    unreadable: list[str] = []
     for folder in folders:
-        if not folder.is_dir() or not (classes := by_class(folder, suffixes)):
-            endings = abridge(sorted(suffixes), 5)
+        classes = subfolders(folder) if folder.is_dir() else []
+        walker, count_before = Walker(classes, follow_links), len(items)
+        without_samples = []
+        for class_folder in classes:
+            samples, others = partition(walker.files(class_folder), suffixes)
+            refuse_broken_links(others)
+            lost = list(filter(is_unreadable_sample, others))
+            if lost and not samples:
+                raise Refused(f"The class {class_folder.name} would vanish: {describe_unreadable(lost)}")
+            if not samples:
+                without_samples.append(class_folder.name)
+            unreadable += lost
+            items += samples
+            labels += [unicodedata.normalize("NFC", class_folder.name)] * len(samples)
+        endings = abridge(sorted(suffixes), 5)
+        if len(items) == count_before:
             raise Refused(f"{folder} needs a folder for each class, with files that end in {endings}.")
-        if loose := [each.name for each in files.visible(folder) if each.suffix.lower() in suffixes and each.is_file()]:
-            where = f"that lie in {folder} and not in a class's folder"
-            notice(f"Left out {len(loose):,} file(s) {where}: {abridge(loose, 3)}.")
-        for each in classes:
-            items += below(each, suffixes)
-            labels += [unicodedata.normalize("NFC", each.name)] * (len(items) - len(labels))
+        if without_samples:
+            notice(f"Not classes, since no file in them ends in {endings}: {abridge(without_samples, 5)}.")
+        if walker.repeated_links:
+            notice(f"Left out links that lead to files which are read already: {abridge(walker.repeated_links, 3)}.")
+        _tell_of_loose_files(folder, suffixes, notice)
+    if unreadable:
+        notice(f"Left out: {describe_unreadable(unreadable)}")
     return Labelled(folders, items, np.array(labels))
 
 
-def below(path: Path, suffixes: Collection[str], order: Callable[[str], Any] = files.natural_order) -> Iterator[str]:
+def below(
+    path: Path, suffixes: Collection[str], order: Callable[[str], Any] = files.natural_order, follow_links: bool = True
+) -> Iterator[str]:
     """The files of these kinds in a folder and those within it; or the one file itself."""
     if not path.is_dir():
-        yield str(path)
-    for folder, children, names in os.walk(path):
-        children[:] = sorted(filter(files.is_visible, children), key=order)
-        wanted = (name for name in names if files.is_visible(name) and os.path.splitext(name)[1].lower() in suffixes)
-        yield from (os.path.join(folder, name) for name in sorted(wanted, key=order))
+        return iter([str(path)])
+    return (name for name in Walker([path], follow_links).files(path, order) if suffix(name) in suffixes)
 
 
-def _folders_in(folder: Path) -> list[Path]:
-    return [each for each in files.visible(folder) if each.is_dir()]
+def partition(paths: Iterable[str], suffixes: Collection[str]) -> tuple[list[str], list[str]]:
+    """The paths that end in one of the suffixes, and the others."""
+    wanted: list[str] = []
+    others: list[str] = []
+    for path in paths:
+        (wanted if suffix(path) in suffixes else others).append(path)
+    return wanted, others
+
+
+def describe_unreadable(paths: Sequence[str]) -> str:
+    counts = Counter(suffix(path) or "no ending" for path in paths)
+    kinds = abridge((f"{count:,} with {ending}" for ending, count in counts.most_common()), 5)
+    return f"{len(paths):,} file(s) of a kind that is not read ({kinds}), such as {paths[0]}. Convert or rename them."
+
+
+def _tell_of_loose_files(folder: Path, suffixes: Collection[str], notice: Callable[[str], None]) -> None:
+    contents = files.visible(folder)
+    refuse_broken_links(contents)
+    if loose := [path.name for path in contents if suffix(path) in suffixes and path.is_file()]:
+        where = f"that lie in {folder} and not in a class's folder"
+        notice(f"Left out {len(loose):,} file(s) {where}: {abridge(loose, 3)}.")

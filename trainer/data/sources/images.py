@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -20,7 +20,8 @@ from trainer.data.loading.augment import DRAWS, Augment
 from trainer.data.loading.gathered import ArraySplit, as_tensor, present
 from trainer.data.loading.order import Keys, Rows
 from trainer.data.readers import files, pictures
-from trainer.data.readers.labelled_files import Labelled, below
+from trainer.data.readers.folders import Walker
+from trainer.data.readers.labelled_files import Labelled, describe_unreadable, partition
 from trainer.data.readers.pictures import SUFFIXES, Framing
 from trainer.data.source import Epoch, Inputs, Request, Split
 from trainer.data.sources.labelled import LabelledSource
@@ -67,7 +68,10 @@ class Images(Augment, LabelledSource):
     suffixes = SUFFIXES
 
     def likeness(self, cells: list[str]) -> float:
-        return sum(each.lower().endswith(SUFFIXES) for each in cells)
+        return sum(cell.lower().endswith(SUFFIXES) for cell in cells)
+
+    def is_unreadable_sample(self, path: str) -> bool:
+        return pictures.looks_like_image(path)
 
     def find(self, paths: Sequence[Path], request: Request) -> Labelled:
         if paths[0].is_file() and not files.is_table(paths[0]):
@@ -83,16 +87,22 @@ class Images(Augment, LabelledSource):
         return found
 
     def fit(self, train: Labelled, rows: Rows, target: Field, request: Request) -> ImageEncoder:
-        if isinstance(request.encoder, ImageEncoder):
-            return replace(request.encoder, target=target)
-        return ImageEncoder(target=target, **asdict(self._framing([train.items[row] for row in rows], request)))
+        paths = [train.items[row] for row in rows]
+        if not isinstance(request.encoder, ImageEncoder):
+            scale = pictures.fit_scale(paths, request.workers) if pictures.any_deep(paths) else None
+            return ImageEncoder(target=target, scale=scale, **asdict(self._framing(paths, request)))
+        if not request.encoder.scale and pictures.any_deep(paths):
+            request.notice(
+                "These weights were trained on 8 bits, so deeper images are cut to that. A new run keeps all."
+            )
+        return replace(request.encoder, target=target)
 
     def decode(self, found: Labelled, encoder: Encoder, request: Request) -> cache.Entry:
         assert isinstance(encoder, ImageEncoder)
 
         def decode(writer: cache.Writer) -> dict[str, str]:
             content = hashlib.sha256(found.labels.tobytes())
-            for images, digest in pictures.decode_all(found.items, encoder, request.workers):
+            for images, digest in pictures.decode_all(found.items, encoder, request.workers, encoder.scale):
                 writer.append("images", images)
                 content.update(digest)
                 request.progress("Decoding images", writer.length("images"), len(found.items))
@@ -110,12 +120,14 @@ class Images(Augment, LabelledSource):
         assert isinstance(encoder, ImageEncoder)
         names: list[str] = []
         for path in paths:
-            is_table = files.is_table(path)
-            names += _from_table_or_here(self.listing([path]).items(), path) if is_table else below(path, SUFFIXES)
+            if files.is_table(path):
+                names += _from_table_or_here(self.listing([path]).items(), path)
+            else:
+                names += _images_below(path, request.notice)
         if not names:
             raise Refused(f"There are no images in {abridge(paths)}.")
         done = 0
-        for images, _ in pictures.decode_all(names, encoder, request.workers):
+        for images, _ in pictures.decode_all(names, encoder, request.workers, encoder.scale):
             batch = Batch(present(as_tensor(images), schema.input, torch.float32), None, len(images))
             yield Inputs(batch, {"path": names[done : done + batch.size]})
             done += batch.size
@@ -126,6 +138,16 @@ class Images(Augment, LabelledSource):
             raise Refused(f"data.size: expected a side or [height, width], got {self.size}.")
         framing = replace(framing, height=self.size[0], width=self.size[-1]) if self.size else framing
         return replace(framing, channels=self.channels or framing.channels)
+
+
+def _images_below(path: Path, notice: Callable[[str], None]) -> list[str]:
+    """The images in a folder and those within it, or the one file itself."""
+    if not path.is_dir():
+        return [str(path)]
+    images, others = partition(Walker([path]).files(path), SUFFIXES)
+    if unreadable := list(filter(pictures.looks_like_image, others)):
+        notice(f"Left out: {describe_unreadable(unreadable)}")
+    return images
 
 
 def _from_table_or_here(names: list[str], table: Path) -> list[str]:

@@ -28,12 +28,17 @@ if TYPE_CHECKING:
 class LabelledSource(Format, Source):
     column: int | str | None = None  # In a table, the column of paths or texts. By default the likeliest.
     target: int | str | None = None  # In a table, the column of labels.
+    follow_links: bool = True  # Whether to read the folders that links within a class's folder lead to.
 
     suffixes: ClassVar[tuple[str, ...]]
 
     @abstractmethod
     def likeness(self, cells: list[str]) -> float:
         """How much a table's column looks like the one that holds the items."""
+
+    def is_unreadable_sample(self, path: str) -> bool:
+        """Whether a file with none of the `suffixes` is meant as a sample all the same, and so is no clutter."""
+        return False
 
     @abstractmethod
     def fit(self, train: Labelled, rows: Rows, target: Field, request: Request) -> Encoder:
@@ -50,21 +55,21 @@ class LabelledSource(Format, Source):
         return self.load_labelled(self.split_paths(request), request)
 
     def load_labelled(self, paths: dict[str, list[Path]], request: Request) -> Data:
-        found = {split: self.find(each, request) for split, each in paths.items()}
+        found = {split: self.find(given, request) for split, given in paths.items()}
         earlier_classes = request.encoder.target.classes if request.encoder else None
         spelt = _respelt(found["train"], earlier_classes or ())
         target = describe_target(spelt, (), request.target_kind, "data.path")
-        labels = {split: _encoded(each, target) for split, each in found.items()}
+        labels = {split: _encoded(samples, target) for split, samples in found.items()}
         holdout, label_of = Holdout.of(request.config, set(paths), val=0.1, test=0.1), labels["train"].__getitem__
         rows = holdout.random(len(labels["train"]), request.seed, label_of if target.classes else None)
 
         encoder = self.fit(found["train"], rows["train"], with_statistics(target, label_of, rows["train"]), request)
-        decoded = {split: self.decode(each, encoder, request) for split, each in found.items()}
+        decoded = {split: self.decode(samples, encoder, request) for split, samples in found.items()}
         splits = {split: self.as_split(decoded[split], labels[split]) for split in found}
         splits |= {split: self.as_split(decoded["train"], labels["train"], chosen) for split, chosen in rows.items()}
         fingerprints = {
-            files.key_of(split): {"name": abridge(paths[split]), "digest": each.notes["digest"]}
-            for split, each in decoded.items()
+            files.key_of(split): {"name": abridge(paths[split]), "digest": entry.notes["digest"]}
+            for split, entry in decoded.items()
         }
         return Data(encoder.schema, splits, fingerprints, encoder=encoder)
 
@@ -80,12 +85,13 @@ class LabelledSource(Format, Source):
     def find(self, paths: Sequence[Path], request: Request) -> Labelled:
         if paths[0].is_file():
             return self.listing(paths).labelled(request.notice)
-        return labelled_files.from_folders(paths, self.suffixes, request.notice)
+        return labelled_files.from_folders(
+            paths, self.suffixes, request.notice, self.is_unreadable_sample, self.follow_links
+        )
 
     def listing(self, paths: Sequence[Path]) -> "Listing":
-        from trainer.data.readers.table.listing import (
-            Listing,  # Arrow takes a while to import, and folders need none of it
-        )
+        # Arrow takes a while to import, and folders need none of it.
+        from trainer.data.readers.table.listing import Listing
 
         return Listing(paths, self, self.column, self.target, self.likeness)
 
