@@ -44,7 +44,7 @@ class Terminal(Observer):
         self.curve_name = ""
         self.losses: list[float] = []
         self.columns: list[str] = []
-        self.rows_seen: Counter[str] = Counter()
+        self.seen: Counter[str] = Counter()
         self.began = self.printed_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -109,8 +109,8 @@ class Terminal(Observer):
         kind = "evaluation" if any(name.startswith("val/") for name in row) else "training"
         if kind == "training" and (self.live.is_started or self.overview.validates):
             return
-        self.rows_seen[kind] += 1
-        if not self.live.is_started and not worth_a_line(self.rows_seen[kind]):
+        self.seen[kind] += 1
+        if not self.live.is_started and not worth_a_line(self.seen[kind]):
             return
         if not self.columns:
             self.columns = [name for name in row if not name.endswith("/count")]
