@@ -326,7 +326,7 @@ def test_a_column_name_is_taken_literally(cli):
 def test_json_lines_read_as_the_json_module_reads_them(tmp_path_factory, records):
     path = tmp_path_factory.mktemp("json") / "t.jsonl"
     path.write_text("".join(json.dumps(each) + "\n" for each in records))
-    table = Shards([path], Format(), ())
+    table = Shards.open([path], Format(), ())
     read = [row for chunk in table.chunks(table.names) for row in zip(*(c.to_pylist() for c in chunk), strict=True)]
     spelt = [tuple(as_text(each.get(name)).strip() for name in table.names) for each in records]
     assert read == [row for row in spelt if any(row)]
@@ -340,5 +340,5 @@ def test_a_table_too_large_to_keep_is_read_again_to_the_same_end(cli):
 
 def test_long_cells_do_not_make_large_chunks(tmp_path):
     write_csv(tmp_path / "t.csv", [[index, "word " * 10_000] for index in range(3_000)], ["y", "text"])
-    sizes = [chunk[0].nbytes for chunk in Shards([tmp_path / "t.csv"], Format(), ["y"]).chunks(["text"])]
+    sizes = [chunk[0].nbytes for chunk in Shards.open([tmp_path / "t.csv"], Format(), ["y"]).chunks(["text"])]
     assert sum(sizes) > 140e6 and max(sizes) < 80e6

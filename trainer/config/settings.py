@@ -41,6 +41,8 @@ class DataConfig(Slot):
     val_fraction: Fraction | None = None  # Held out of `data.path` if there is no `val_path`. By default, by source.
     test_fraction: Fraction | None = None  # The same, to test. 0 means no such split.
     fold: tuple[Count, Count] | None = None  # `[2, 5]` validates on the second of five folds.
+    split_seed: Index = 0  # Fixes which rows are held out. `seed` does not move them.
+    split_by_class_names: bool = False  # Lets the classes' names move them too, as in runs of release 0.2.0.
     # A count or, below 1, a share of each split to use, for a quick try.
     limit: Count | Annotated[float, Within(above=0, below=1)] | None = None
     # What each training sample counts for in the loss: `balanced` evens out the classes; or name a column or array.
@@ -52,7 +54,7 @@ class DataConfig(Slot):
 
 @dataclass(frozen=True)
 class ModelConfig(Slot):
-    weights: Path | None = None  # A run or a safetensors file to start from.
+    weights: Path | None = None  # A run, or a safetensors, `.pt` or Lightning file, to start from.
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import torch
 from trainer.config.settings import DataConfig
 from trainer.data.batch import Batch
 from trainer.data.encoders.encoder import Encoder
+from trainer.data.seen_rows import SeenRows
 from trainer.errors import Refused
 from trainer.processes import cores
 from trainer.schema import Schema
@@ -83,6 +84,7 @@ class Data:
     other_reading: Schema | None = None  # a second way to present the same data, for a model that rejects the first
     encoder: Encoder | None = None  # what was fitted on the training split
     details: list[dict[str, str]] = field(default_factory=list)  # a table to show the user
+    seen: SeenRows | None = None  # which rows train, where the source can tell its rows by their content
 
 
 @dataclass
@@ -102,6 +104,7 @@ class Request:
     progress: Callable[[str, int, int | None], None]  # what is being done, how many so far, and of how many
     needs_classes: bool = False  # the model is sized from them, so none may be missed
     encoder: Encoder | None = None  # an earlier one, to be used in place of fitting anew
+    earlier_rows: Path | None = None  # the record of the rows that `model.weights` have seen
     pretrained: str | None = None  # a model whose preprocessing is to be used
     keep: Sequence[str] = ()  # columns to carry over into predictions
     ignore_index: int = -100  # the label that the loss skips, which is therefore no class

@@ -86,7 +86,7 @@ def assemble(
             except Refused:
                 raise refusal from None
     if config.model.weights and not has_weights:
-        warm_start.load_weights(assembly.model, config.model.weights, assembly.data.schema, observer.notice)
+        warm_start.start_from_weights(assembly.model, config, assembly.data, observer.notice)
     if any(each.has_mask for each in data.schema.inputs.values()) and not assembly.task.takes_mask:
         observer.notice("Inputs of different lengths are padded with zeros. A `mask` argument of forward shows where.")
     return replace(assembly, derived=derived)
@@ -98,7 +98,9 @@ def open_source(config: Config, observer: Observer) -> tuple[Source, Request]:
     sized = {"num_classes", "out_features", "schema"} & parameters(locate(model)).keys() - model.args.keys()
     pretrained = model.args.get("name") if getattr(locate(model), "brings_preprocessing", False) else None
     request = Request(config.data, config.seed, wanted_target(config.task), observer.notice, observer.preparing)
-    return source, replace(request, needs_classes=bool(sized), pretrained=pretrained)
+    return source, replace(
+        request, needs_classes=bool(sized), pretrained=pretrained, earlier_rows=warm_start.earlier_rows(config)
+    )
 
 
 def build_model(config: Config, schema: Schema, runner: Runner) -> nn.Module:

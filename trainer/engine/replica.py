@@ -74,6 +74,8 @@ def _claim_folder(session: Session, record: Record, held: ExitStack, is_new: boo
     if is_new:
         held.enter_context(locked(path))
         refuse_if_taken(path)
+    if seen := session.assembly.data.seen:
+        seen.save(path)
     RunFolder(path).write(session.config, record, session.assembly.data.encoder)
     MetricsLog(path).rewind(session.progress.log_length)
     return path

@@ -27,7 +27,7 @@ FORMAT = 3
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", SWEEP_FILE)
-OWN_FILES = (*_CONTENTS, "run.json", "preprocessing.json")
+OWN_FILES = (*_CONTENTS, "run.json", "preprocessing.json", "rows.safetensors", "earlier_rows.safetensors")
 
 
 @dataclass

@@ -98,6 +98,8 @@ def _drop_mode_against_monitor(config: StoredConfig) -> None:
 
 def _config_from_2(config: StoredConfig) -> None:
     """Module paths need no line here, since `config/options.py` knows the former ones wherever they are written."""
+    config.set_default("data.split_seed", config.get("seed", 0))
+    config.set_default("data.split_by_class_names", True)
 
 
 def _record_from_2(saved: Json) -> Json:

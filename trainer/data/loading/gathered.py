@@ -34,6 +34,10 @@ class GatheredSplit(Split):
         self.arrays = arrays
         self.values_per_sample = values_per_sample
 
+    def keep(self, places: Rows) -> None:
+        """Narrow the split to these of its samples."""
+        self.rows, self.size = self.rows[places], len(places)
+
     @abstractmethod
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
         """The inputs, in the schema's order, and the target."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from trainer.data.encoders.targets import describe_target, encode_target, with_s
 from trainer.data.loading.gathered import ArraySplit, arrange, as_tensor, present
 from trainer.data.loading.samples import with_mask
 from trainer.data.readers import array_files, files
+from trainer.data.seen_rows import SeenRows, digest_rows
 from trainer.data.source import Data, Inputs, Request, Source, Split, TargetKind
 from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge, suggest
@@ -54,11 +56,16 @@ class Arrays(Source):
 
         holdout = Holdout.of(request.config, set(parts), val=self.val_fraction, test=0.1)
         has_classes = schema.target.classes and targets.ndim == 1
-        rows = holdout.random(len(targets), request.seed, targets.__getitem__ if has_classes else None)
+        rows = holdout.random(len(targets), targets.__getitem__ if has_classes else None)
+        seen, arrays = SeenRows(request.earlier_rows, request.notice), list(train.inputs.values())
+        rows = seen.follow(rows, lambda: digest_rows(arrays, targets), sum(a.nbytes for a in arrays), holdout.lasting)
+        for name, split in splits.items():
+            assert isinstance(split, ArraySplit)
+            split.keep(seen.unseen(name, split.size, partial(digest_rows, split.arrays[:-1], split.arrays[-1])))
         splits |= {split: ArraySplit(train.inputs, targets, chosen) for split, chosen in rows.items()}
         target = with_statistics(schema.target, targets.__getitem__, rows["train"], standardise=False)
         schema = replace(schema, inputs=_with_vocabularies(schema.inputs, list(parts.values())), target=target)
-        return Data(schema, splits, files.fingerprints(paths), _integers_as_floats(schema))
+        return Data(schema, splits, files.fingerprints(paths), _integers_as_floats(schema), seen=seen)
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         return _as_split(self._read_parts({"test": array_files.list_files(paths)}, request.target_kind)["test"], schema)

@@ -206,7 +206,7 @@ def _hold_out(train: _Own, given: set[str], request: Request) -> dict[str, Split
         return {}
     if isinstance(train, StreamedSplit):
         raise Refused("A part of an IterableDataset cannot be held out. Give data.val and data.test instead.")
-    return {name: train.part(rows) for name, rows in holdout.random(train.size, request.seed).items()}
+    return {name: train.part(rows) for name, rows in holdout.random(train.size).items()}
 
 
 def _fingerprint(component: Component | None, split: _Own, probe: Batch, seed: int) -> dict[str, str]:

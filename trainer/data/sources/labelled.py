@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,6 +16,7 @@ from trainer.data.loading.order import Rows
 from trainer.data.readers import files, labelled_files
 from trainer.data.readers.labelled_files import Labelled
 from trainer.data.readers.table.layout import Format
+from trainer.data.seen_rows import Digests, SeenRows, digest_rows, digest_spans
 from trainer.data.source import Data, Request, Source, Split
 from trainer.data.splitting import Holdout
 from trainer.errors import abridge
@@ -61,17 +63,28 @@ class LabelledSource(Format, Source):
         target = describe_target(spelt, (), request.target_kind, "data.path")
         labels = {split: _encoded(samples, target) for split, samples in found.items()}
         holdout, label_of = Holdout.of(request.config, set(paths), val=0.1, test=0.1), labels["train"].__getitem__
-        rows = holdout.random(len(labels["train"]), request.seed, label_of if target.classes else None)
+        if found["train"].is_in_table:
+            rows = holdout.random(len(labels["train"]), label_of if target.classes else None)
+        else:
+            rows = holdout.random_files(found["train"].items, labels["train"])
 
-        encoder = self.fit(found["train"], rows["train"], with_statistics(target, label_of, rows["train"]), request)
+        encoder = self.fit(found["train"], rows["train"], target, request)
         decoded = {split: self.decode(samples, encoder, request) for split, samples in found.items()}
-        splits = {split: self.as_split(decoded[split], labels[split]) for split in found}
-        splits |= {split: self.as_split(decoded["train"], labels["train"], chosen) for split, chosen in rows.items()}
+        digests = {split: partial(_digests, decoded[split], labels[split]) for split in found}
+        seen = SeenRows(request.earlier_rows, request.notice)
+        nbytes = sum(array.nbytes for array in decoded["train"].arrays.values())
+        rows = seen.follow(rows, digests["train"], nbytes, holdout.lasting)
+        encoder = replace(encoder, target=with_statistics(target, label_of, rows["train"]))
+        splits = {split: self.as_split(decoded["train"], labels["train"], chosen) for split, chosen in rows.items()}
+        for split in found:
+            if split != "train":
+                unseen = seen.unseen(split, len(labels[split]), digests[split])
+                splits[split] = self.as_split(decoded[split], labels[split], unseen)
         fingerprints = {
             files.key_of(split): {"name": abridge(paths[split]), "digest": entry.notes["digest"]}
             for split, entry in decoded.items()
         }
-        return Data(encoder.schema, splits, fingerprints, encoder=encoder)
+        return Data(encoder.schema, splits, fingerprints, encoder=encoder, seen=seen)
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         assert schema.target and encoder
@@ -94,6 +107,14 @@ class LabelledSource(Format, Source):
         from trainer.data.readers.table.listing import Listing
 
         return Listing(paths, self, self.column, self.target, self.likeness)
+
+
+def _digests(decoded: cache.Entry, labels: np.ndarray) -> Digests:
+    """Of each document's tokens, or each image's pixels."""
+    arrays = decoded.arrays
+    return digest_rows(
+        [digest_spans(arrays["tokens"], arrays["spans"]) if "spans" in arrays else arrays["images"]], labels
+    )
 
 
 def _encoded(found: Labelled, target: Field) -> np.ndarray:

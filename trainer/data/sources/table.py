@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 
@@ -21,8 +22,10 @@ from trainer.data.readers import files
 from trainer.data.readers.table.columns import NUMERIC, Column
 from trainer.data.readers.table.layout import name_key
 from trainer.data.readers.table.reading import TableKeys
+from trainer.data.readers.table.row_digests import row_digests
 from trainer.data.readers.table.shards import Shards, list_files
 from trainer.data.readers.table.store import Selection, Store, cached_store, stores_in_passing
+from trainer.data.seen_rows import SeenRows
 from trainer.data.source import Data, Epoch, Inputs, Request, Source, Split
 from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge
@@ -35,6 +38,7 @@ class TableSplit(GatheredSplit):
     def __init__(self, store: Store, encoder: TableEncoder, targets: table_target.Targets, rows: Rows) -> None:
         super().__init__(rows, list(store.arrays.values()), encoder.vectorizer.width)
         self.vectors, self.targets = encoder.vectorizer.over(store), targets
+        self.digests = partial(row_digests, store, [feature.name for feature in encoder.features], targets)
 
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Tensor], Tensor]:
         assert epoch.schema.target
@@ -58,19 +62,30 @@ class Table(TableKeys, Source):
         targets = table_target.encoder(store, described, self.labels, "data.path")
         surveyed = cache.sparingly(targets, store.arrays.values())
         holdout = Holdout.of(request.config, set(paths), val=0.1, test=0.1)
-        rows = self._rows(store, holdout, surveyed if described.dtype == "int64" else None, request)
+        rows, is_random = self._rows(store, holdout, surveyed if described.dtype == "int64" else None, request)
+        seen = SeenRows(request.earlier_rows, request.notice)
+        rows = seen.follow(
+            rows,
+            partial(row_digests, store, _input_names(store, request.encoder), targets),
+            sum(array.nbytes for array in store.arrays.values()),
+            lasting=holdout.lasting if is_random else (),
+            groups=store.values(store.roles["key"]) if self.split.startswith("group:") else None,
+        )
 
         described = with_statistics(described, surveyed, rows["train"])
         _tell_of_rare_classes(described, len(rows["train"]), request)
         encoder = self._fit(store, rows["train"], described, request.encoder)
         schema = encoder.schema
         splits: dict[str, Split] = {name: TableSplit(store, encoder, targets, chosen) for name, chosen in rows.items()}
-        splits |= {name: self.labelled(paths[name], schema, encoder, request) for name in paths if name != "train"}
+        for name in paths:
+            if name != "train":
+                splits[name] = split = self.labelled(paths[name], schema, encoder, request)
+                split.keep(seen.unseen(name, split.size, split.digests))
         uses = {store.roles["key"]: "split"} | dict.fromkeys(store.roles["inputs"], "input")
         details = store.details(uses | dict.fromkeys(store.roles["targets"], "target"))
-        return Data(schema, splits, files.fingerprints(paths), encoder=encoder, details=details)
+        return Data(schema, splits, files.fingerprints(paths), encoder=encoder, details=details, seen=seen)
 
-    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
+    def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> TableSplit:
         assert isinstance(encoder, TableEncoder)
         paths, known = list_files(paths), [*encoder.input_columns, *encoder.target_columns]
         store = self.store_like(paths, known, encoder.target.columns, encoder.headerless, request)
@@ -128,11 +143,6 @@ class Table(TableKeys, Source):
         by_name = {column.name: column for column in store.columns}
         inputs = [by_name[name] for name in store.roles["inputs"]]
         features = earlier.features if isinstance(earlier, TableEncoder) else table_features.fit(store, inputs, rows)
-        kinds = {column.name: column.kind for column in inputs}
-        if lacking := [feature.name for feature in features if kinds.get(feature.name) != feature.kind]:
-            raise Refused(
-                f"The earlier run had columns that this table lacks, or holds in another kind: {abridge(lacking)}."
-            )
         return TableEncoder(
             target=target,
             features=features,
@@ -144,17 +154,30 @@ class Table(TableKeys, Source):
 
     def _rows(
         self, store: Store, holdout: Holdout, labels: table_target.Targets | None, request: Request
-    ) -> dict[str, Rows]:
+    ) -> tuple[dict[str, Rows], bool]:
+        """The rows of each split, and whether each row was dealt at random."""
         key = store.roles["key"]
         if self.split.startswith("group:"):
-            return holdout.by_group(store.values(key), request.seed)
+            return holdout.by_group(store.values(key)), False
         if self.split == "auto" and not holdout.fold and (holdout.val or holdout.test):
             dates = (each.name for each in store.columns if each.kind == "date" and each.reader != "clock")
             if key := next((name for name in dates if _is_ordered(store.values(name))), ""):
                 request.notice(
                     f"The rows are ordered by {key}, so the latest are held out. data.split=random shuffles instead."
                 )
-        return holdout.by_time(store.values(key)) if key else holdout.random(len(store), request.seed, labels)
+        return (holdout.by_time(store.values(key)), False) if key else (holdout.random(len(store), labels), True)
+
+
+def _input_names(store: Store, earlier: Encoder | None) -> list[str]:
+    """The columns that the model reads: an earlier run's, which this table must have, or else all that are usable."""
+    if not isinstance(earlier, TableEncoder):
+        return store.roles["inputs"]
+    kinds = {column.name: column.kind for column in store.columns if column.name in store.roles["inputs"]}
+    if lacking := [feature.name for feature in earlier.features if kinds.get(feature.name) != feature.kind]:
+        raise Refused(
+            f"The earlier run had columns that this table lacks, or holds in another kind: {abridge(lacking)}."
+        )
+    return [feature.name for feature in earlier.features]
 
 
 def _as_split_key(column: Column, how: str) -> Column:
