@@ -94,16 +94,20 @@ def stop_requests(patience: float | None = 2) -> Iterator[StopRequest]:
             for number in _heeded_signals():
                 previous = signal.signal(number, request.handle)
                 # A calling program gets its handlers back. Our own command is ending, and must not be cut short.
-                if previous is not _interrupt:
+                if previous is not interrupt:
                     stack.callback(signal.signal, number, previous)
             if patience is not None:
                 stack.enter_context(_on_signal(partial(request.break_blocked_reads, patience)))
         yield request
 
 
+def interrupt(number: int, _: FrameType | None) -> None:
+    raise Interrupted(number)
+
+
 def interrupt_on_signals() -> None:
     for number in _heeded_signals():
-        signal.signal(number, _interrupt)
+        signal.signal(number, interrupt)
 
 
 def ignore_signals() -> None:
@@ -145,10 +149,6 @@ def _on_signal(action: Callable[[int, threading.Event], None]) -> Iterator[None]
         thread.join()
         os.close(reader)
         os.close(writer)
-
-
-def _interrupt(number: int, _: FrameType | None) -> None:
-    raise Interrupted(number)
 
 
 def _exit_at_once(number: int, message: str = "") -> NoReturn:

@@ -1,9 +1,7 @@
 """`trainer VERB [PATH ...] [key=value ...]`: find the verb, call it, and turn its end into an exit status."""
 
-import atexit
 import io
 import sys
-import threading
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -12,6 +10,7 @@ from trainer import __version__
 from trainer.cli.verbs import VERBS
 from trainer.errors import Refused, TrainerError, explain, suggest
 from trainer.processes import exit_now
+from trainer.shutdown import clean_up
 from trainer.signals import Interrupted, interrupt_on_signals
 
 _EXAMPLES = """Examples:
@@ -24,7 +23,7 @@ _EXAMPLES = """Examples:
   trainer resume runs/mnist/20270102-093000 train.epochs=10
 
 `trainer check config=...` prints every key with its value.
-Exit status: 0 done or paused, 2 config or data refused, 1 run failed, 130 or 143 stopped by a signal."""
+Exit status: 0 done or paused, 2 config or data refused, 1 run failed, 128 + N stopped by signal N."""
 
 
 def run() -> NoReturn:
@@ -32,10 +31,10 @@ def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end the run
     status = main(sys.argv[1:])
-    if threading.active_count() > 1:  # the user's code may have left work to finish
-        sys.exit(status)
-    atexit._run_exitfuncs()
-    exit_now(status)
+    try:
+        clean_up(hurried=status > 128)
+    finally:
+        exit_now(status)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -60,16 +59,17 @@ def _dispatch(arguments: Sequence[str]) -> int:
         print(f"trainer {__version__}")
         return 0
     if name in ("--help", "-h", "help") or {"--help", "-h"} & set(rest):
-        print(_help([each for each in arguments if each in VERBS] or list(VERBS)))
+        print(_help([word for word in arguments if word in VERBS] or list(VERBS)))
         return 0
     if name == "fit" and (multirun := {"-m", "--multirun"} & set(rest)):
-        name, rest = "sweep", [each for each in rest if each not in multirun]
+        name, rest = "sweep", [word for word in rest if word not in multirun]
     if name not in VERBS:
         hint = f"Did you mean `trainer fit {name}`?" if "=" in name else suggest(name, VERBS)
         raise Refused(f"There is no command {name!r}. {hint}")
     from trainer.cli.arguments import Arguments
 
-    return getattr(import_module(f"trainer.cli.{VERBS[name].module}"), f"run_{name}")(Arguments.parse(name, rest))
+    module = import_module(f"trainer.cli.{VERBS[name].module}")
+    return getattr(module, f"run_{name}")(Arguments.parse(name, rest))
 
 
 def _help(names: list[str]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer.cli.arguments import Arguments, importing
 from trainer.config.settings import Config
 from trainer.errors import Refused
+from trainer.output import survive_closed_output
 from trainer.report.loggers import WithLoggers
 from trainer.report.terminal import Terminal
 from trainer.store.folder import RUNS, RunFolder, find_runs, is_sweep
@@ -21,7 +22,7 @@ def run_fit(arguments: Arguments) -> int:
 
 def run_resume(arguments: Arguments) -> int:
     arguments.at_most(1)
-    if any(each.key in ("config", "run.dir", "run.resume") for each in arguments.overrides):
+    if any(override.key in ("config", "run.dir", "run.resume") for override in arguments.overrides):
         raise Refused("`trainer resume DIR` takes its config and folder from DIR: config= and run.dir= do not apply.")
     folder = arguments.paths[0] if arguments.paths else _newest_unfinished()
     if is_sweep(folder):
@@ -35,6 +36,7 @@ def run_sweep(arguments: Arguments) -> int:
 
 
 def _fit(read_config: Callable[[], Config], notices: Sequence[str] = ()) -> int:
+    survive_closed_output()
     with importing():
         from trainer.launch.fit import fit
 
@@ -46,6 +48,7 @@ def _fit(read_config: Callable[[], Config], notices: Sequence[str] = ()) -> int:
 
 
 def _sweep(plan: Plan) -> int:
+    survive_closed_output()
     with importing():
         from trainer.sweep.run import run
 

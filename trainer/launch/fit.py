@@ -6,6 +6,7 @@ import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -14,16 +15,17 @@ from trainer.engine.events import Observer
 from trainer.engine.replica import mark_failed, train
 from trainer.errors import Refused, TrainerError
 from trainer.launch.subprocess import Child
+from trainer.processes import START_METHOD
 from trainer.runner.choices import Choices, choose
 from trainer.runner.distributed import Distributed, Local, LostContact, under_torchrun
 from trainer.runner.group import Group
-from trainer.signals import stop_requests
+from trainer.signals import Interrupted, stop_requests
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.folder import RunFolder
 from trainer.store.result import Result
 
 
-def fit(read_config: Callable[[], Config], observer: Observer, start_method: str = "fork") -> Result:
+def fit(read_config: Callable[[], Config], observer: Observer, start_method: str = START_METHOD) -> Result:
     """Forking is safe only from a process that has computed nothing with torch; any other must pass "spawn"."""
     if under_torchrun():
         return _join_torchrun(read_config, observer)
@@ -68,7 +70,7 @@ def _launch(config: Config, choices: Choices, observer: Observer, start_method: 
             join = functools.partial(Local, Path(scratch), barrier, rank, choices.replicas)
             job = functools.partial(_replica, config, choices, join)
             children.append(stack.enter_context(closing(Child(f"Replica {rank}", job, observer, start_method))))
-        with stop_requests() as stop:
+        with stop_requests(patience=None) as stop:
             while not all(child.done for child in children) and not _cause_of_failure(children):
                 running = [child for child in children if not child.done]
                 wait([child.connection for child in running], timeout=0.1)
@@ -76,17 +78,31 @@ def _launch(config: Config, choices: Choices, observer: Observer, start_method: 
                     child.receive()
                     if stop.signal and not child.done:
                         child.process.terminate()  # not SIGINT: from a terminal, each has had one already
+            for child in children:
+                child.abort()
     lost = (child.outcome for child in children if isinstance(child.outcome, LostContact))
     failure = _cause_of_failure(children) or next(lost, None)
     if failure is None:
         result: Result = children[0].outcome
         result.signal = result.signal and signal.Signals(stop.signal or result.signal)
         return result
+    if isinstance(failure, Interrupted) and children[0].overview:
+        return _pause_at_last_checkpoint(children[0].overview.dir, stop.signal or failure.number, observer)
     if isinstance(failure, TrainerError):
         failure.told_elsewhere = False
         if children[0].overview:
             mark_failed(children[0].overview.dir, failure)
     raise failure
+
+
+def _pause_at_last_checkpoint(folder: Path, signal_number: int, observer: Observer) -> Result:
+    """One replica's read hung while the others had begun the step, which leaves no state that could be saved."""
+    step = max(Checkpoints(folder).steps(), default=0)
+    result = replace(Result.read(folder), status="paused", steps=step, signal=signal.Signals(signal_number))
+    result.write()
+    observer.notice("A replica was still waiting for data, so the steps since the last checkpoint will be taken again.")
+    observer.ended(result)
+    return result
 
 
 def _cause_of_failure(children: list[Child]) -> BaseException | None:

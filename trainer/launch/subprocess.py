@@ -1,29 +1,38 @@
 """Run a job in a child process, with its reports carried to an observer in the parent."""
 
 import multiprocessing
+import os
+import signal
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from trainer.engine.events import Observer, Overview
 from trainer.errors import Failed, portable
-from trainer.processes import describe_exit, die_with_parent, exit_now
-from trainer.signals import Interrupted, interrupt_on_signals
+from trainer.output import survive_closed_output
+from trainer.processes import START_METHOD, describe_exit, die_with_parent, exit_now
+from trainer.shutdown import clean_up, forget_parent
+from trainer.signals import STOP_SIGNALS, Interrupted, ignore_signals, interrupt, interrupt_on_signals
+
+_ABORT_SIGNAL = signal.SIGUSR2  # unlike a stop signal, it asks for no save
+_SECONDS_TO_ABORT = 2
 
 
 class Child:
     """`outcome` is what the job returned, or the error that ended it, once `done`."""
 
     def __init__(
-        self, name: str, job: Callable[[Observer], Any], observer: Observer, start_method: str = "fork"
+        self, name: str, job: Callable[[Observer], Any], observer: Observer, start_method: str = START_METHOD
     ) -> None:
         self.name, self.observer = name, observer
         self.done = False
         self.outcome: Any = None
         self.overview: Overview | None = None
+        self._kill_at: float | None = None
         context: Any = multiprocessing.get_context(start_method)
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(job, theirs), name=name)
+        self.process = context.Process(target=_serve, args=(job, theirs, start_method == "fork"), name=name)
         self.process.start()
         theirs.close()
 
@@ -37,10 +46,22 @@ class Child:
             alive = False
         if not alive and not self.done:
             self.process.join()
-            self.done, self.outcome = True, Failed(f"{self.name} {describe_exit(self.process.exitcode)}.")
+            self.done, status = True, self.process.exitcode
+            if status - 128 in STOP_SIGNALS:  # it gave up on a blocked read
+                self.outcome = Interrupted(status - 128)
+            else:
+                self.outcome = Failed(f"{self.name} {describe_exit(status)}.")
+
+    def abort(self) -> float:
+        """Have a child that is still at work drop it and run its exit handlers. Returns by when it must be gone."""
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + _SECONDS_TO_ABORT
+            if not self.done and self.process.is_alive():
+                os.kill(self.process.pid, _ABORT_SIGNAL)
+        return self._kill_at
 
     def close(self) -> None:
-        self.process.join(1 if self.done else 0)
+        self.process.join(max(0, self.abort() - time.monotonic()))
         self.process.kill()
         self.process.join()
         self.process.close()
@@ -57,7 +78,9 @@ class Child:
             self.connection.send(answer)
 
 
-class _Relay(Observer):
+class _ParentObserver(Observer):
+    """In the child, stands in for the observer in the parent."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
@@ -66,17 +89,27 @@ class _Relay(Observer):
         return self.connection.recv() if event == "should_prune" else None
 
 
-def _serve(job: Callable[[Observer], Any], connection: Connection) -> None:
+def _serve(job: Callable[[Observer], Any], connection: Connection, is_forked: bool) -> None:
     die_with_parent()
-    relay = _Relay(connection)
+    if is_forked:
+        forget_parent()
+    survive_closed_output()
+    parent = _ParentObserver(connection)
     try:
-        interrupt_on_signals()
-        outcome = job(relay)
+        try:
+            interrupt_on_signals()
+            signal.signal(_ABORT_SIGNAL, interrupt)
+            outcome = job(parent)
+        finally:
+            ignore_signals()  # the parent repeats its signal until it hears the outcome
+            signal.signal(_ABORT_SIGNAL, signal.SIG_IGN)
     except Interrupted as interruption:
         outcome = interruption
     except (Exception, SystemExit) as error:
         outcome = portable(error)
     try:
-        relay.pass_on("outcome", outcome)
+        # Before the outcome is sent, after which the parent waits no longer.
+        clean_up(hurried=isinstance(outcome, BaseException) or bool(getattr(outcome, "signal", None)))
+        parent.pass_on("outcome", outcome)
     finally:
         exit_now(0)

@@ -1,0 +1,75 @@
+"""A user's module that leaves things for the end of the process to finish, and a dataset that can hang."""
+
+import atexit
+import ctypes
+import gzip
+import os
+import signal
+import tempfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import nets
+import sets
+
+PID = os.getpid()
+
+
+class Journal:
+    """Writes only when it is deleted, as some libraries' files do."""
+
+    def __del__(self):
+        Path(f"deleted-{PID}").touch()
+
+
+def write_late():
+    time.sleep(0.3)
+    Path(f"thread-{PID}").touch()
+
+
+class Untidy(nets.Mlp):
+    def forward(self, x):
+        global journal
+        if not hasattr(Untidy, "text"):
+            Untidy.text = open(f"text-{PID}", "w")  # noqa: SIM115
+            Untidy.packed = gzip.open(f"packed-{PID}", "wt")  # noqa: SIM115
+            Untidy.archive = zipfile.ZipFile(f"archive-{PID}", "w")
+            Untidy.scratch = tempfile.TemporaryDirectory(prefix="scratch-", dir=".")
+            Untidy.text.write("once")
+            Untidy.packed.write("once")
+            Untidy.archive.writestr("member", "once")
+            journal = Journal()
+            atexit.register(lambda: Untidy.text.write(" and at exit"))
+            threading.Thread(target=write_late).start()
+        return super().forward(x)
+
+
+class FailsOnSecondReplica(Untidy):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls > 8 and os.environ["RANK"] == "1":
+            raise ValueError("only here")
+        return super().forward(x)
+
+
+class Chatty(nets.Mlp):
+    def forward(self, x):
+        print("a line of the user's own", flush=True)
+        return super().forward(x)
+
+
+class Hanging(sets.Points):
+    """Once there is a file `hang`, the replica that it names blocks in its next read."""
+
+    def __getitem__(self, index):
+        if os.path.exists("hang") and Path("hang").read_text() == os.environ.get("RANK", "0"):
+            Path("hung").touch()
+            if "IN_C" in os.environ:
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                ctypes.CDLL(None).sleep(600)
+            time.sleep(600)
+        return super().__getitem__(index)

@@ -1,0 +1,73 @@
+"""URLs where paths are expected. Each stands for a path in the cache, where its local copy is kept.
+
+So the rest of the package deals in paths alone, and only what fetches, uploads or prints a path asks for its URL.
+"""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+# In the environment, so that child processes and Slurm jobs know the URLs too and no file holds their secrets.
+_VARIABLE = "TRAINER_URL_{}"
+_PASSWORD = re.compile(r"(://[^:/@]*):([^/]*)(?=@)")
+_QUERY = re.compile(r"\?[\w.%-]+=.*?(?=::|$)")  # any other question mark is part of a glob
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", text))
+
+
+def copies_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("TRAINER_CACHE") or platformdirs.user_cache_dir("trainer")).absolute() / "remote"
+
+
+def to_path(location: str | os.PathLike[str]) -> Path:
+    """The path that was given or, for a URL, that of its local copy."""
+    return local_path(str(location)) if is_url(location) else Path(location)
+
+
+def local_path(url: str) -> Path:
+    """Where the copy of a URL belongs. It keeps the URL's last name, or all of a glob. Nothing is fetched."""
+    url = url if _QUERY.search(url) else re.sub(r"(?<=[^/:])/+$", "", url)
+    key = hashlib.sha256(url.encode()).hexdigest()[:24]
+    os.environ[_VARIABLE.format(key)] = url
+    return copies_folder().joinpath(key, *_last_names(url))
+
+
+def copy_of(path: Path) -> tuple[str, Path] | None:
+    """The URL whose copy is or holds this path, and the path of that copy. None for any ordinary path."""
+    for folder in path.parents:
+        if folder.parent.name == "remote" and (url := os.environ.get(_VARIABLE.format(folder.name))):
+            return url, folder.joinpath(*_last_names(url))
+    return None
+
+
+def shown(path: Path) -> str:
+    """The path as it is printed and saved: by its URL if it has one, without the password and the query."""
+    url, root = copy_of(path) or ("", None)
+    if root is None or not path.is_relative_to(root):
+        return str(path)
+    return "/".join([public(url), *path.relative_to(root).parts])
+
+
+def public(url: str) -> str:
+    return _QUERY.sub("", _PASSWORD.sub(r"\1", url))
+
+
+def scrubbed(text: str, url: str) -> str:
+    """A library's message without the password or the query that it may quote."""
+    secrets = [*(match[2] for match in _PASSWORD.finditer(url)), *(query[1:] for query in _QUERY.findall(url))]
+    for secret in filter(None, [*secrets, *map(unquote, secrets)]):
+        text = text.replace(secret, "***")
+    return re.sub(r"\?[\w.%-]+=[^\s'\"]*", "", text)
+
+
+def _last_names(url: str) -> list[str]:
+    first = next(link for link in public(url).split("::") if "://" in link)
+    names = [name for name in first.partition("://")[2].split("/") if name not in ("", ".", "..")] or ["root"]
+    patterns = (index for index, name in enumerate(names) if re.search(r"[*?\[]", name))
+    return names[next(patterns, -1) :]
