@@ -17,10 +17,10 @@ from trainer.config import overrides
 from trainer.config.build import parameters
 from trainer.config.component import Component
 from trainer.config.compose import compose
+from trainer.config.fields import setting_names
 from trainer.config.files import SearchPath
 from trainer.config.imports import is_stock, locate
 from trainer.config.settings import DEFAULT_OPTIONS, Config
-from trainer.config.validate import setting_names
 from trainer.errors import Refused, TrainerError
 
 # bash ends a word at `=`, so there only what follows it is offered. A key or folder gets no space after it.

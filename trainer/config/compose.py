@@ -1,148 +1,178 @@
-"""Compose a draft from files and overrides, following Hydra's defaults lists and config groups.
+"""Compose a draft from config files and overrides, one layer at a time.
 
 Hydra's own merge would leak one option's arguments into the next (Adam's `betas` into SGD) and cannot tell where a key
-was set, so the layers are applied here, one at a time.
+was set, so the layers are applied here.
 """
 
 import copy
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from trainer.config import files
-from trainer.config.draft import Draft, Keys
-from trainer.config.files import PACKAGED, SearchPath
-from trainer.config.overrides import Override, Swept, escape, unescape
+from trainer.config import own_keys
+from trainer.config.defaults import Layer, SlotChoice, Step, expand
+from trainer.config.draft import Draft, Keys, flatten
+from trainer.config.files import is_packaged
+from trainer.config.options import default_class
+from trainer.config.overrides import Override, Swept, escape
+from trainer.config.project import Project
 from trainer.config.settings import DEFAULT_OPTIONS
 from trainer.errors import Refused, suggest
 
 _LENGTHS = (("train", "epochs"), ("train", "steps"))
 
 
-def compose(overrides: Sequence[Override], start: Draft | None = None) -> Draft:
-    """Defaults or `start`, then the file that `config=` names, then the other overrides."""
-    name = next((each.value for each in reversed(overrides) if each.key == "config"), None)
-    path = None if name is None else _find_config(name)
-    own_folder = [path.parent] if path and not path.is_relative_to(PACKAGED) else []
-    composer = _Composer(copy.deepcopy(start) or Draft(folder=next(map(str, own_folder), None)))
-    if start is None:
-        for group, option in DEFAULT_OPTIONS.items():
-            composer.include(PACKAGED / group / f"{option}.yaml", group)
-        code = [escape(str(folder)) for folder in dict.fromkeys([*own_folder, Path.cwd()])]
-        run = {"name": escape(path.stem) if path else "run", "code": code}
-        composer.draft.merge(("run",), run, lambda _: "default")
-    if path:
-        composer.include(path)
-    composer.override([each for each in overrides if each.key != "config"])
-    return composer.draft
+def compose(overrides: Sequence[Override], start: Draft | None = None, project: Project | None = None) -> Draft:
+    """The file that `config=` names or a draft to `start` from, then the chosen options, then the other overrides."""
+    for override in overrides:
+        _refuse_swept(override)
+    project = project or Project.of(overrides)
+    overrides = [override for override in overrides if override.key != "config"]
+    draft = copy.deepcopy(start) or _first_draft(project)
+    draft.project = project
+    composer = _Composer(draft, takes_own_keys=start is None)
+
+    choices = [override for override in overrides if _is_choice(override, project)]
+    expansion = expand(project.search, project.primary, choices)
+    draft.choices = expansion.chosen
+    composer.apply(expansion.steps)
+    composer.fill_empty_slots()
+
+    # `~name` and `name=null` are about the key, unless a defaults list has an entry for a group of that name.
+    chosen = [choice for choice in choices if choice.value is not None or choice.key in expansion.matched]
+    composer.override([override for override in overrides if override not in chosen])
+    composer.take_hydras_folder()
+    draft.notices += own_keys.notices(draft.values, draft.own_keys)
+    return draft
 
 
-def _find_config(name: Any) -> Path:
-    if not isinstance(name, str):
-        raise Refused("config= takes one name or file.")
-    search, name = SearchPath.usual(), unescape(name)
-    as_file = Path(name).expanduser().absolute()
-    is_path = name.endswith(files.SUFFIXES) or "/" in name
-    path = as_file if is_path and as_file.is_file() else search.find(name) or SearchPath((Path.cwd(),)).find(name)
-    if path is None:
-        known = [*search.options(), *(each.name for each in SearchPath((Path.cwd(),)).options().values())]
-        raise Refused(f"config={name}: no such config or file. {suggest(name, known, 'config=')}")
-    return path
+def _first_draft(project: Project) -> Draft:
+    name = escape(project.primary.stem) if project.primary else "run"
+    draft = Draft()
+    draft.merge(("run",), {"name": name, "code": [escape(str(folder)) for folder in project.code]}, lambda _: "default")
+    return draft
+
+
+def _refuse_swept(override: Override) -> None:
+    if isinstance(override.value, Swept):
+        raise Refused(
+            f"{override.key}={override.value.expression} ({override.origin}) gives several values. "
+            "Use `trainer sweep` to try each, [brackets] for a list, or quotes for text."
+        )
+
+
+def _is_choice(override: Override, project: Project) -> bool:
+    """Whether the override picks options of a config group, and does not set a key."""
+    group = override.key.partition("@")[0]
+    if "@" in override.key or "/" in group:
+        return True
+    values = override.value if isinstance(override.value, list) else [override.value]
+    options = project.search.options(group) if "." not in group else {}
+    are_names = all(isinstance(value, str) or str(value) in options for value in values)
+    return bool(options) and (override.value is None or are_names)
 
 
 class _Composer:
-    def __init__(self, draft: Draft) -> None:
-        self.search = draft.search
+    def __init__(self, draft: Draft, takes_own_keys: bool) -> None:
         self.draft = draft
-        self.including: list[Path] = []
+        self.takes_own_keys = takes_own_keys  # a stored config is resolved already, so nothing could use them
+        self.chosen_slots = {slot for slot in DEFAULT_OPTIONS if draft.get((slot,))}
 
-    def include(self, path: Path, group: str = "") -> None:
-        file = files.read(path)
-        package = {None: group, "_group_": group, "_global_": ""}.get(file.package, file.package) or ""
-        prefix = tuple(filter(None, package.replace("/", ".").split(".")))
-        own = dict(file.values)
-        entries = own.pop("defaults", None) or []
-        if not isinstance(entries, list):
-            raise Refused(f"defaults ({file.origin(('defaults',))}): expected a list, got {entries!r}.")
-        self.including.append(path)
-        for index, entry in enumerate(entries if "_self_" in entries else [*entries, "_self_"]):
-            if entry == "_self_":
-                self._apply(prefix, own, lambda keys: file.origin(keys[len(prefix) :]))
+    def apply(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, SlotChoice):
+                if step.starts_afresh or step.slot in self.chosen_slots:
+                    self.draft.clear_arguments((step.slot,), f"{step.slot}={step.option}")
+                self.chosen_slots.add(step.slot)
             else:
-                self._follow(entry, group, file.origin(("defaults", str(index))))
-        self.including.pop()
+                self._apply_layer(step)
+
+    def fill_empty_slots(self) -> None:
+        """Give the default class to each slot that has none. Doing it late keeps the arguments written before one."""
+        for slot, option in DEFAULT_OPTIONS.items():
+            node = self.draft.get((slot,))
+            if node is None or (isinstance(node, dict) and "_target_" not in node):
+                self.draft.set((slot, "_target_"), default_class(slot), f"packaged {slot}/{option}.yaml")
 
     def override(self, overrides: Sequence[Override]) -> None:
-        """Apply one layer of overrides. Choices come first wherever they stand, so that they clear no later value."""
-        for each in overrides:
-            if isinstance(each.value, Swept):
-                raise Refused(
-                    f"{each.key}={each.value.expression} ({each.origin}) gives several values. "
-                    "Use `trainer sweep` to try each, [brackets] for a list, or quotes for text."
-                )
-        self._settle_length({tuple(each.key.split(".")): each.value for each in overrides}, "on the command line")
-        for each in sorted(overrides, key=lambda each: (not self._is_choice(each), "_target_" not in each.key)):
-            keys = tuple(each.key.split("."))
-            if each.delete:
+        lengths = {tuple(override.key.split(".")): override.value for override in overrides}
+        self._settle_length(lengths, "on the command line")
+        # A new class comes first wherever it stands, so that it clears none of the other values.
+        for override in sorted(overrides, key=lambda override: "_target_" not in override.key):
+            keys = tuple(override.key.split("."))
+            if override.delete:
                 self.draft.delete(keys)
-            elif self._is_choice(each):
-                self._choose(each.key, each.value, each.origin)
-            else:
-                self._apply(keys[:-1], {keys[-1]: each.value}, lambda _, origin=each.origin: origin)  # type: ignore[misc]
+                continue
+            if "@" in override.key or "/" in override.key:
+                raise Refused(f"{override.key} ({override.origin}): no defaults list has an entry for this group.")
+            if not override.add and keys[0] in self.draft.own_keys:
+                self._refuse_new_key(keys, override)
+            self._merge(keys, override.value, _always(override.origin), declares=override.add)
 
-    def _is_choice(self, override: Override) -> bool:
-        named = isinstance(override.value, str) and "." not in override.key
-        return named and bool(self.search.options(override.key))
+    def take_hydras_folder(self) -> None:
+        """Where `run.dir` is not set, `hydra.run.dir` stands for it, or `hydra.sweep.dir` in a sweep."""
+        keys = ("hydra", "sweep" if self.draft.project.is_sweep else "run", "dir")
+        if self.draft.get(keys) and not self.draft.get(("run", "dir")):
+            self.draft.set(("run", "dir"), self.draft.get(keys), self.draft.origins.get(".".join(keys), "hydra"))
 
-    def _apply(self, prefix: Keys, values: dict[str, Any], origin: Callable[[Keys], str]) -> None:
-        layer = Draft()
-        layer.merge(("layer", *prefix), {k: v for k, v in values.items() if "train" in (*prefix, k)}, lambda _: "")
-        self._settle_length({keys: layer.get(("layer", *keys)) for keys in _LENGTHS}, origin(_LENGTHS[1]))
+    def _apply_layer(self, layer: Layer) -> None:
+        file, package = layer.file, tuple(filter(None, layer.package.split(".")))
+
+        def origin(keys: Keys) -> str:
+            return file.origin(keys[len(package) :])
+
+        if not isinstance(file.values, dict):
+            if not package:
+                raise Refused(f"{file.path} must hold keys and values, such as `seed: 0`.")
+            self._merge(package, file.values, origin, declares=True)
+            return
+        values = {name: value for name, value in file.values.items() if name != "defaults"}
+        lengths = {(*package, *key.split(".")): value for key, value in flatten(values)}
+        self._settle_length(lengths, origin(_LENGTHS[1]))
+        if package:
+            self._merge(package, values, origin, declares=True)
+            return
         for name, value in values.items():
-            if not prefix and name in DEFAULT_OPTIONS and isinstance(value, str):
-                self._choose(name, value, origin((name,)))
-            elif prefix or value is not None:  # a section whose keys are all commented out reads as null
-                keys = (*prefix, str(name)) if prefix else tuple(str(name).split("."))
-                self.draft.merge(keys, copy.deepcopy(value), origin)
+            if name in DEFAULT_OPTIONS and isinstance(value, str) and "${" not in value:  # `optim: sgd`
+                choice = Override(name, value, origin=origin((name,)))
+                self.apply(expand(self.draft.project.search, None, [choice]).steps)
+            elif value is None and name in own_keys.OUR_KEYS:
+                self._reset(name)
+            else:
+                self._merge(tuple(str(name).split(".")), value, origin, declares=True)
+        if is_packaged(file.path):  # its arguments are for the default classes, and go when another is chosen
+            self.fill_empty_slots()
+            self.chosen_slots |= DEFAULT_OPTIONS.keys()
+
+    def _merge(self, keys: Keys, value: Any, origin: Callable[[Keys], str], declares: bool) -> None:
+        """`declares` makes an unknown top-level key one of the user's own, as a file or a `+` does."""
+        if declares and self.takes_own_keys and keys[0] not in own_keys.OUR_KEYS:
+            self.draft.own_keys.append(keys[0])
+        if not declares and keys == ("train",) and isinstance(value, dict):
+            self._settle_length({("train", name): child for name, child in value.items()}, origin(keys))
+        self.draft.merge(keys, copy.deepcopy(value), origin, keeps_given=declares)
+
+    def _reset(self, name: str) -> None:
+        """A null undoes earlier layers, except for a section: one whose keys are all commented out reads as null."""
+        if name not in own_keys.SECTIONS and name in self.draft.values:
+            self.draft.delete((name,))
+
+    def _refuse_new_key(self, keys: Keys, override: Override) -> None:
+        """Nothing checks the user's own sections later, so a typo in one would go unnoticed."""
+        for depth, name in enumerate(keys):
+            node = self.draft.get(keys[:depth])
+            if isinstance(node, dict) and name not in node and keys[0] != "hydra":
+                hint = suggest(name, map(str, node), "".join(f"{parent}." for parent in keys[:depth]))
+                raise Refused(f"Unknown key {override.key} ({override.origin}). {hint} To add it: +{override.key}=...")
 
     def _settle_length(self, layer: dict[Keys, Any], origin: str) -> None:
         """A layer that sets the epochs clears the steps of earlier layers, and the other way round."""
         given = [keys for keys in _LENGTHS if layer.get(keys) is not None]
         if len(given) == 2:
             raise Refused(f"train.epochs and train.steps are both set ({origin}). Set one of them.")
-        if given:
-            self.draft.merge(_LENGTHS[1 - _LENGTHS.index(given[0])], None, lambda _: origin)
+        for keys in _LENGTHS if given else ():
+            if keys not in given:
+                self.draft.set(keys, None, origin)
 
-    def _follow(self, entry: Any, group: str, origin: str) -> None:
-        """One entry of a defaults list: `name` or `[override|optional] group: option`."""
-        if isinstance(entry, str) and "/" in entry.strip("/") and not entry.startswith("."):
-            entry = dict([entry.rsplit("/", 1)])
-        if isinstance(entry, str):
-            folder = "" if entry.startswith("/") else group
-            self.include(self._find(folder, entry.lstrip("/"), f"defaults ({origin})"), folder)
-        elif isinstance(entry, dict) and len(entry) == 1:
-            ((head, option),) = entry.items()
-            *keywords, name = str(head).split() or [""]
-            name = name[1:] if name.startswith("/") else f"{group}/{name}".lstrip("/")
-            if option is not None and ("optional" not in keywords or self.search.find(f"{name}/{option}")):
-                self._choose(name, str(option), origin)
-        else:
-            raise Refused(f"defaults ({origin}): expected `name` or `group: option`, got {entry!r}.")
 
-    def _choose(self, group: str, option: str, origin: str) -> None:
-        if not self.search.options(group):
-            raise Refused(f"{group} ({origin}) is not a config group. {suggest(group, self.search.groups())}")
-        path = self._find(group, option, f"{group}={option} ({origin})")
-        if group in DEFAULT_OPTIONS:
-            self.draft.clear_arguments((group,), f"{group}={option}")
-        self.include(path, group)
-
-    def _find(self, group: str, option: str, where: str) -> Path:
-        # Skipping the files being read lets a user's mnist.yaml start from the packaged one.
-        name = f"{group}/{option}".lstrip("/")
-        if path := self.search.find(name, skip=self.including):
-            return path
-        if self.search.find(name):
-            raise Refused(f"{where}: {name} includes itself.")
-        hint = f" For a class of your own, set {group}._target_={option}." if group and "." in option else ""
-        raise Refused(f"{where}: there is no {name}.yaml. {suggest(option, self.search.options(group))}{hint}")
+def _always(origin: str) -> Callable[[Keys], str]:
+    return lambda _: origin

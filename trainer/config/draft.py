@@ -1,24 +1,24 @@
 """A config in the making: plain values, laid down one layer at a time, each key with the place that set it."""
 
+import copy
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, get_type_hints
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from trainer.config import own_keys
 from trainer.config.component import located
-from trainer.config.files import SearchPath
+from trainer.config.interpolation import Interpolator, missing_value
 from trainer.config.options import class_path
+from trainer.config.project import Project
 from trainer.config.settings import DEFAULT_OPTIONS, Config
-from trainer.errors import Refused
+from trainer.errors import Refused, abridge
 
 Keys = tuple[str, ...]
 
 _MAPPINGS = (("data", "types"), ("data", "labels"))  # their keys are the user's own columns and labels
 _SLOT_KEYS = {
-    name: {each.name for each in fields(slot) if not each.metadata.get("follows_target")}
+    name: {key.name for key in fields(slot) if not key.metadata.get("follows_target")}
     for name, slot in get_type_hints(Config).items()
     if name in DEFAULT_OPTIONS
 }
@@ -29,11 +29,9 @@ class Draft:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
-    folder: str | None = None  # of the user's config file
-
-    @property
-    def search(self) -> SearchPath:
-        return SearchPath.usual(Path(self.folder)) if self.folder else SearchPath.usual()
+    own_keys: list[str] = field(default_factory=list)  # unknown top-level keys that a file or a + gave
+    choices: dict[str, Any] = field(default_factory=dict)  # the option of each group
+    project: Project = field(default_factory=Project)
 
     def get(self, keys: Keys) -> Any:
         node: Any = self.values
@@ -44,30 +42,40 @@ class Draft:
                 node = node.get(key) if isinstance(node, dict) else None
         return node
 
-    def merge(self, keys: Keys, value: Any, origin: Callable[[Keys], str]) -> None:
-        """Lay a value over what is there: a mapping key by key, anything else whole."""
-        if not isinstance(value, dict) or keys in _MAPPINGS:
-            self._set(keys, value, origin(keys))
+    def has(self, keys: Keys) -> bool:
+        parent = self.get(keys[:-1])
+        return isinstance(parent, dict) and keys[-1] in parent
+
+    def merge(self, keys: Keys, value: Any, origin: Callable[[Keys], str], keeps_given: bool = False) -> None:
+        """Lay a value over what is there: a mapping key by key, anything else whole.
+
+        With `keeps_given`, as between files, `???` asks for a value only where there is none yet.
+        """
+        if keeps_given and value == "???" and self.has(keys):
+            return
+        is_table = isinstance(value, dict) and not all(isinstance(name, str) for name in value)
+        if is_table and ".".join(keys) in own_keys.SECTIONS:
+            raise Refused(f"{keys[0]} ({origin(keys)}): every key must be text, got {abridge(value)}.")
+        if not isinstance(value, dict) or is_table or keys in _MAPPINGS:
+            self.set(keys, value, origin(keys))
             return
         if not isinstance(self.get(keys), dict):
-            self._set(keys, {}, origin(keys))
+            self.set(keys, self._mapping_named_at(keys), origin(keys))
         # A new target clears the old one's arguments, so it must come before its own.
         for name in sorted(value, key=lambda name: name != "_target_"):
-            if not isinstance(name, str):
-                raise Refused(f"{'.'.join(keys)} ({origin(keys)}): a key must be text, got {name!r}.")
-            self.merge((*keys, name), value[name], origin)
+            self.merge((*keys, name), value[name], origin, keeps_given)
 
     def delete(self, keys: Keys) -> None:
-        parent = self.get(keys[:-1])
-        if not isinstance(parent, dict) or keys[-1] not in parent:
+        if not self.has(keys):
             raise Refused(f"Cannot delete {'.'.join(keys)}: the config does not set it.")
-        del parent[keys[-1]]
+        del self.get(keys[:-1])[keys[-1]]
         self._forget(".".join(keys))
 
     def clear_arguments(self, keys: Keys, cause: str) -> None:
         """Empty a node for a new target, but for the keys that belong to its slot."""
-        kept = _SLOT_KEYS.get(".".join(keys), set())
-        names = [name for name in self.get(keys) or () if name not in kept]
+        kept = _SLOT_KEYS.get(".".join(keys), ())
+        node = self.get(keys)
+        names = [name for name in node if name not in kept] if isinstance(node, dict) else []
         options = tuple(f"packaged {group}/" for group in DEFAULT_OPTIONS)
         dropped = [located(".".join((*keys, name)), self.origins) for name in names if name != "_target_"]
         if dropped := [key for key in dropped if not key.partition(" (")[2].startswith(options)]:
@@ -76,23 +84,24 @@ class Draft:
             self.delete((*keys, name))
 
     def resolved(self) -> dict[str, Any]:
-        """The values with every `${...}` filled in."""
-        for key, value in flatten(self.values):
+        """The values with every `${...}` filled in, less the user's own keys, which have then done their work."""
+        accepted = own_keys.accepted(self.values, self.own_keys)
+        values = {name: value for name, value in self.values.items() if name not in accepted}
+        for key, value in flatten(values):
             if value == "???":
-                raise Refused(f"{located(key, self.origins)} needs a value. Add {key}=... to the command.")
-        if "${" not in repr(self.values):
-            return self.values
-        try:
-            values: Any = OmegaConf.to_container(OmegaConf.create(self.values), resolve=True)
-        except OmegaConfBaseException as error:
-            reason = str(error).partition("\n")[0]
-            raise Refused(f"{located(error.full_key or '', self.origins)}: {reason}") from None
+                raise missing_value(key, self.origins)
+        if "${" not in repr(values):
+            return values
+        interpolator = Interpolator(self.values, self.origins, self.project, self.choices)
+        values |= interpolator.resolve(name for name in values if name in own_keys.OUR_KEYS)
+        if interpolator.default_folder and isinstance(values.get("run"), dict):
+            values["run"]["dir"] = values["run"].get("dir") or interpolator.default_folder
         return values
 
-    def _set(self, keys: Keys, value: Any, origin: str) -> None:
+    def set(self, keys: Keys, value: Any, origin: str) -> None:
         for depth in range(1, len(keys)):
             if not isinstance(self.get(keys[:depth]), dict | list):
-                self._set(keys[:depth], {}, origin)
+                self.set(keys[:depth], self._mapping_named_at(keys[:depth]), origin)
         parent, key = self.get(keys[:-1]), ".".join(keys)
         if isinstance(parent, list):
             if not keys[-1].isdecimal() or int(keys[-1]) >= len(parent):
@@ -105,8 +114,14 @@ class Draft:
         self._forget(key)
         self.origins[key] = origin
 
+    def _mapping_named_at(self, keys: Keys) -> dict[str, Any]:
+        """A copy of the mapping that a `${name}` here stands for, to lay keys over. Otherwise an empty one."""
+        reference = re.fullmatch(r"\$\{([\w.]+)\}", str(self.get(keys)))
+        mapping = reference and self.get(tuple(reference[1].split(".")))
+        return copy.deepcopy(mapping) if isinstance(mapping, dict) else {}
+
     def _forget(self, key: str) -> None:
-        for stale in [each for each in self.origins if f"{each}.".startswith(f"{key}.")]:
+        for stale in [known for known in self.origins if f"{known}.".startswith(f"{key}.")]:
             del self.origins[stale]
 
 

@@ -1,8 +1,9 @@
 """Find config files and read them, with the line of each key."""
 
+import os
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,12 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 20_000, 32
 @dataclass(frozen=True)
 class ConfigFile:
     path: Path
-    values: dict[str, Any]
+    values: Any  # a mapping; an option of a group may also be a list
     lines: dict[tuple[str, ...], int]
     package: str | None  # from Hydra's `# @package` header
 
     def origin(self, keys: tuple[str, ...]) -> str:
-        if self.path.is_relative_to(PACKAGED):
+        if is_packaged(self.path):
             name = f"packaged {self.path.relative_to(PACKAGED)}"
         else:
             name = str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
@@ -38,6 +39,7 @@ class SearchPath:
     """The folders that hold configs, the first of which wins."""
 
     folders: tuple[Path, ...] = ()
+    files: dict[Path, ConfigFile] = field(default_factory=dict)  # each as first read, whatever has become of it
 
     @classmethod
     def usual(cls, *first: Path) -> "SearchPath":
@@ -45,26 +47,45 @@ class SearchPath:
 
     def find(self, name: str, skip: Collection[Path] = ()) -> Path | None:
         names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
-        candidates = (folder / each for folder in self.folders for each in names)
-        return next((path for path in candidates if path not in skip and path.is_file()), None)
+        candidates = [folder / file for folder in self.folders for file in names if folder / file not in skip]
+        return next((path for path in candidates if path in self.files or os.path.isfile(path)), None)
+
+    def read(self, path: Path) -> ConfigFile:
+        if path not in self.files:
+            self.files[path] = _parse(path)
+        return self.files[path]
 
     def options(self, group: str = "") -> dict[str, Path]:
-        files = (path for folder in reversed(self.folders) for path in (folder / group).glob("*.y*ml"))
-        return dict(sorted({path.stem: path for path in files}.items()))
+        options: dict[str, Path] = {}
+        for folder in reversed(self.folders):
+            kept = [path for path in self.files if path.parent == folder / group]
+            options |= {path.stem: path for path in [*kept, *(folder / group).glob("*.y*ml")]}
+        return dict(sorted(options.items()))
 
     def groups(self) -> list[str]:
         names = {path.name for folder in self.folders if folder.is_dir() for path in folder.iterdir() if path.is_dir()}
         return sorted(name for name in names if self.options(name))
 
 
+def is_packaged(path: Path) -> bool:
+    return path.is_relative_to(PACKAGED)
+
+
 def read(path: Path) -> ConfigFile:
-    """Parse one file. Interpolations are left as they are written."""
+    """Parse a file of keys and values. Interpolations are left as they are written."""
+    file = _parse(path)
+    if not isinstance(file.values, dict):
+        raise Refused(f"{path} must hold keys and values, such as `seed: 0`.")
+    return file
+
+
+def _parse(path: Path) -> ConfigFile:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise Refused(f"{path} is larger than the limit for a config, {MAX_BYTES:,} bytes.")
         text = path.read_text(encoding="utf-8-sig")
         root = yaml.compose(text, yaml.SafeLoader)
-        if root is not None and not isinstance(root, yaml.MappingNode):
+        if root is not None and not isinstance(root, yaml.CollectionNode):
             raise Refused(f"{path} must hold keys and values, such as `seed: 0`.")
         lines = {}
         for count, (keys, line) in enumerate(_walk(root, ()), start=1):
@@ -78,6 +99,15 @@ def read(path: Path) -> ConfigFile:
         raise Refused(f"Cannot read {path}: {str(error).replace('<unicode string>', path.name)}") from None
     header = re.search(r"^#\s*@package\s+(\S+)", text, re.MULTILINE)
     return ConfigFile(path, values, lines, header and header[1])
+
+
+def map_text(value: Any, change: Callable[[str], Any]) -> Any:
+    """A copy of plain values with every string passed through `change`."""
+    if isinstance(value, dict):
+        return {name: map_text(child, change) for name, child in value.items()}
+    if isinstance(value, list):
+        return [map_text(child, change) for child in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def summary(path: Path) -> str:

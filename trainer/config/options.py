@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer.config.files import PACKAGED
+from trainer.config.settings import DEFAULT_OPTIONS
 
 # Configs written by 0.1.0 and 0.2.0 hold module paths. These are the ones that have moved since.
 _FORMER_PATHS = {
@@ -24,14 +25,24 @@ _FORMER_PATHS = {
 
 
 @functools.cache
-def our_classes() -> dict[str, str]:
-    """For each packaged option that names one of our classes, such as `model/mlp`, the class's dotted path."""
+def _packaged_classes() -> dict[str, str]:
+    """For each packaged option, such as `model/mlp`, the dotted path of its class."""
     classes = {}
     for file in sorted(PACKAGED.glob("*/*.yaml")):
         # Every command that reads a config comes here, and parsing sixty files as YAML would be felt.
-        if line := re.search(r"^_target_: (trainer\.[\w.]+)", file.read_text(encoding="utf-8"), re.MULTILINE):
+        if line := re.search(r"^_target_: ([\w.]+)", file.read_text(encoding="utf-8"), re.MULTILINE):
             classes[f"{file.parent.name}/{file.stem}"] = line[1]
     return classes
+
+
+@functools.cache
+def our_classes() -> dict[str, str]:
+    """The same for the options whose class is ours. Torch's have stable paths of their own."""
+    return {name: path for name, path in _packaged_classes().items() if path.startswith("trainer.")}
+
+
+def default_class(slot: str) -> str:
+    return _packaged_classes()[f"{slot}/{DEFAULT_OPTIONS[slot]}"]
 
 
 def class_path(target: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from trainer.config.files import MAX_DEPTH
 from trainer.errors import Refused
 
-_ARGUMENT = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./-]*)(?:=(.*))?", re.DOTALL)
+_ARGUMENT = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL)
 # Paths, columns, names and URLs hold commas, brackets and spaces of their own.
 _PATH_KEY = re.compile(r"config|out|run\.code|model\.weights|task\.teacher|.*[._](path|dir|root|file|folder)")
 _NAME_KEY = re.compile(
@@ -24,6 +24,7 @@ class Override:
     value: Any = None
     delete: bool = False
     origin: str = "on the command line"
+    add: bool = False  # written with +, which a new key of the user's own needs
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def parse(argument: str) -> Override:
     if not match or (match[3] is None and match[1] != "~"):
         raise Refused(f"Expected key=value, got {argument!r}.")
     prefix, key, text = match.groups()
-    return Override(key, delete=True) if prefix == "~" else Override(key, parse_value(key, text))
+    return Override(key, delete=True) if prefix == "~" else Override(key, parse_value(key, text), add=bool(prefix))
 
 
 def parse_value(key: str, text: str) -> Any:

@@ -1,6 +1,6 @@
 """A `Config` as plain values and as the YAML that a run keeps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from trainer.config import files
 from trainer.config.component import Component
 from trainer.config.compose import compose
 from trainer.config.draft import Draft, flatten
+from trainer.config.fields import setting_names
 from trainer.config.options import option_name, rename_targets
 from trainer.config.overrides import Override, escape, unescape
 from trainer.config.settings import TRANSIENT_KEYS, Config, Slot
-from trainer.config.validate import setting_names, validate
+from trainer.config.validate import validate
 
 
 def to_values(config: Config) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def to_values(config: Config) -> dict[str, Any]:
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(_map_text(rename_targets(to_values(config), option_name), escape))
+    return OmegaConf.to_yaml(files.map_text(rename_targets(to_values(config), option_name), escape))
 
 
 def read_saved(path: Path, overrides: Sequence[Override] = ()) -> Config:
@@ -35,7 +36,7 @@ def read_saved(path: Path, overrides: Sequence[Override] = ()) -> Config:
 
 def from_saved(file: files.ConfigFile, overrides: Sequence[Override] = ()) -> Config:
     """A run's config under new overrides. It may be a stranger's, so it includes nothing and resolves nothing."""
-    draft = Draft(_map_text(file.values, lambda text: escape(unescape(text))))
+    draft = Draft(files.map_text(file.values, lambda text: escape(unescape(text))))
     draft.origins = {".".join(keys): file.origin(keys) for keys in file.lines}
     draft = compose(overrides, start=draft)
     return validate(draft.resolved(), draft.origins)
@@ -84,11 +85,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(child) for child in value]
     return str(value) if isinstance(value, Path) else value
-
-
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {name: _map_text(child, change) for name, child in value.items()}
-    if isinstance(value, list):
-        return [_map_text(child, change) for child in value]
-    return change(value) if isinstance(value, str) else value

@@ -7,7 +7,9 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.component import Component, located
+from trainer.config.fields import setting_names
 from trainer.config.options import class_path
+from trainer.config.own_keys import intended_key
 from trainer.config.settings import Config, Slot
 from trainer.errors import Refused, require, suggest
 
@@ -27,10 +29,6 @@ def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
     if "/" not in train.monitor:
         config = replace(config, train=replace(train, monitor=f"val/{train.monitor}"))
     return config
-
-
-def setting_names(section: Any) -> list[str]:
-    return [each.name for each in fields(section) if each.name != "component" and not each.metadata.get("internal")]
 
 
 class _Validator:
@@ -96,7 +94,5 @@ def _is_path(text: str, key: str) -> bool:
 
 def _hint(unknown: str, names: list[str], prefix: str) -> str:
     """The nearest name, or the full key of a setting that was put in the wrong section."""
-    for section, kind in get_type_hints(Config).items():
-        if is_dataclass(kind) and unknown in setting_names(kind):
-            return f"Did you mean {section}.{unknown}?"
-    return "Did you mean optim.lr?" if unknown in ("lr", "learning_rate") else suggest(unknown, names, prefix)
+    intended = intended_key(unknown)
+    return f"Did you mean {intended}?" if intended else suggest(unknown, names, prefix)

@@ -6,6 +6,7 @@ stranger's: they import and build nothing that it names. Opening a run leaves it
 """
 
 import copy
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -128,6 +129,11 @@ def _preprocessing_from_2(fitted: Json, config: StoredConfig, record: Json) -> J
 
 
 def _sweep_from_2(saved: Json, version: int) -> Json:
+    # What the config file composed to was stored, and no files.
+    start, cwd = dict(saved["start"]), saved["cwd"] if os.path.isdir(saved["cwd"]) else os.getcwd()
+    folders = [*filter(None, [start.pop("folder")]), os.path.join(cwd, "configs"), "."]
+    project: Json = {"folders": folders, "primary": None, "cwd": cwd, "began": 0, "files": {}}
     # A swept key may choose the class, so each trial's values go through `config` once they are composed.
     # The old identity was a digest of the old keys, which cannot be taken again. It lives on as the study's name.
-    return saved | {"config_format": version, "study": saved["identity"], "identity": None}
+    identity = {"study": saved["identity"], "identity": None}
+    return saved | {"start": start, "project": project, "config_format": version} | identity

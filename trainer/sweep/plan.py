@@ -12,7 +12,8 @@ from typing import Any
 from trainer import disk
 from trainer.config.compose import compose
 from trainer.config.draft import Draft, flatten
-from trainer.config.overrides import Override, Swept
+from trainer.config.overrides import Override, Swept, escape
+from trainer.config.project import Project
 from trainer.config.saved import to_values
 from trainer.config.settings import MAX_TRIALS, TRANSIENT_KEYS, Config, SweepConfig
 from trainer.config.validate import validate
@@ -29,11 +30,11 @@ _CHANGEABLE += ["run.code", "trust"]
 
 @dataclass
 class Plan:
-    start: Draft  # the config file, before any override
+    project: Project
     fixed: list[Override]
     space: list[Dimension]  # without the seeds, which repeat a setting and do not make a new one
     seeds: list[int]
-    cwd: str  # where relative paths start
+    start: Draft | None = None  # stands for the config file, where only what that composed to was stored
     config_format: int = FORMAT  # of the release that began the sweep, whose behaviour later trials keep
 
     def __post_init__(self) -> None:
@@ -60,37 +61,41 @@ class Plan:
 
     @classmethod
     def of(cls, overrides: Sequence[Override]) -> "Plan":
-        start = compose([each for each in overrides if each.key == "config" and not isinstance(each.value, Swept)])
-        fixed = [each for each in overrides if each.key != "config" and not isinstance(each.value, Swept)]
-        choices = [each for each in fixed if "." not in each.key or each.key.startswith("sweep.")]
-        space = dimensions(overrides, compose(choices, start))
+        single = [override for override in overrides if not isinstance(override.value, Swept)]
+        project = replace(Project.of(single), is_sweep=True)
+        fixed = [override for override in single if override.key != "config"]
+        space = dimensions(overrides, project)
         seeds = next((each for each in space if each.key == "seed"), None)
         if seeds and seeds.choices is None:
             raise Refused("seed takes a list, such as 0,1,2, over which each setting is repeated.")
         swept = {each.key for each in space}
         fixed = [each for each in fixed if each.key not in swept]
         varied = [each for each in space if each is not seeds]
-        plan = cls(start, fixed, varied, (seeds and seeds.choices) or [], os.getcwd())
+        plan = cls(project, fixed, varied, (seeds and seeds.choices) or [])
         if not space and not plan.options.folds:
             raise Refused("There is nothing to sweep. Give a key several values, as in optim.lr=1e-3,1e-2.")
         for each in space:
             plan.check_values(each)
         return plan
 
-    def config(self, setting: Setting) -> Config:
-        return self._composed(setting)[0]
+    def config(self, setting: Setting, folder: Path | None = None) -> Config:
+        """The config of a trial. Its `folder` is what `${hydra:runtime.output_dir}` stands for."""
+        return self._composed(setting | ({"run.dir": escape(str(folder))} if folder else {}))[0]
 
     def _composed(self, setting: Setting) -> tuple[Config, list[str]]:
-        swept = [Override(key, value, origin="swept") for key, value in setting.items()]
-        with contextlib.chdir(self.cwd if os.path.isdir(self.cwd) else "."):
-            draft = compose([*self.fixed, *swept], self.start)
+        added = {dimension.key for dimension in self.space if dimension.add}
+        swept = [Override(key, value, origin="swept", add=key in added) for key, value in setting.items()]
+        with contextlib.chdir(self.project.cwd if self.project.cwd.is_dir() else "."):
+            draft = compose([*self.fixed, *swept], self.start, self.project)
             stored = migrate.config(draft.resolved(), self.config_format)
             origins = draft.origins | dict.fromkeys(stored.changed, "as when the sweep began")
             return validate(stored.values, origins), draft.notices + stored.notices
 
     def check_values(self, dimension: Dimension) -> None:
         first = {each.key: each.at(0) for each in self.space}
-        count = min(len(dimension.choices), 50) if dimension.choices else 3
+        count = len(dimension.choices) if dimension.choices else 3
+        if not self.project.search.options(dimension.key.partition("@")[0]):  # each option's file is to be stored
+            count = min(count, 50)
         # Off the round shares, so that an interval of floats does not pass for whole numbers by chance.
         for share in ((index + 0.382) / count for index in range(count)):
             try:
@@ -112,11 +117,7 @@ class Plan:
 
     def save(self, folder: Path, identity: str, study: str) -> None:
         """Without the storage's password, or the keys that hold for one invocation."""
-        start = compose([], self.start)
-        left_out = (*TRANSIENT_KEYS, "sweep.storage")
-        for keys in (tuple(key.split(".")) for key in left_out):
-            if start.get(keys) is not None:
-                start.delete(keys)
+        left_out, storage = (*TRANSIENT_KEYS, "sweep.storage"), self.options.storage
         own = [Override(f"sweep.{name}", value) for name, value in _saved_options(self.options).items()]
         fixed = [each for each in self.fixed if each.key not in left_out and not each.key.startswith("sweep")]
         saved = {
@@ -126,11 +127,11 @@ class Plan:
             "study": study,
             "metric": self.metric,
             "keys": [each.key for each in self.space],
-            "start": {"values": start.values, "origins": start.origins, "folder": start.folder},
+            "start": self.start and {"values": self.start.values, "origins": self.start.origins},
+            "project": self.project.to_json(lambda text: without_password(text) if text == storage else text),
             "fixed": [asdict(each) for each in [*fixed, *own]],
             "space": [asdict(each) for each in self.space],
             "seeds": self.seeds,
-            "cwd": self.cwd,
         }
         disk.write_json(folder / SWEEP_FILE, saved | {"signature": trust.sign(json.dumps(saved))})
 
@@ -143,10 +144,12 @@ class Plan:
             raise Refused(f"{folder} was not made by this user on this machine. If you trust its code, add trust=true.")
         if refused := [each for each in overrides if each.key not in _CHANGEABLE]:
             raise Refused(f"{refused[0].key} cannot change when a sweep resumes. These can: {', '.join(_CHANGEABLE)}.")
-        here = [Override("run.dir", str(folder.absolute())), Override("run.resume", True)]
+        here = [Override("run.dir", escape(str(folder.absolute()))), Override("run.resume", True)]
+        here += [Override("train.stop_at", None), Override("train.time_limit", None)]  # a config file may set them
         fixed = [*(Override(**each) for each in saved["fixed"]), *map(_from_here, overrides), *here]
         space = [Dimension(**each) for each in saved["space"]]
-        return cls(Draft(**saved["start"]), fixed, space, saved["seeds"], saved["cwd"], saved["config_format"])
+        project, start = Project.from_json(saved["project"]), saved["start"] and Draft(**saved["start"])
+        return cls(project, fixed, space, saved["seeds"], start, saved["config_format"])
 
 
 def read_sweep(folder: Path) -> dict[str, Any]:

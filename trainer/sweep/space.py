@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from trainer.config.draft import Draft, flatten
+from trainer.config.compose import compose
+from trainer.config.draft import flatten
 from trainer.config.files import SearchPath
 from trainer.config.overrides import Override, Swept, parse_value
+from trainer.config.project import Project
 from trainer.config.settings import MAX_TRIALS
 from trainer.errors import Refused
 
@@ -22,6 +24,7 @@ class Dimension:
     ordered: bool = False  # neighbouring choices are alike, as in a range
     interval: list[float] | None = None  # two whole numbers make it an interval of whole numbers
     log: bool = False
+    add: bool = False  # written with +
 
     def at(self, share: float) -> Any:
         """The value this far along, from 0 up to 1."""
@@ -33,19 +36,24 @@ class Dimension:
         return round(value) if isinstance(low, int) else value
 
 
-def dimensions(overrides: Sequence[Override], draft: Draft) -> list[Dimension]:
+def dimensions(overrides: Sequence[Override], project: Project) -> list[Dimension]:
     """From `sweep.space` in the config, and then from the command line, which wins key by key."""
-    written = draft.get(("sweep", "space")) or {}
+    on_line = [override for override in overrides if isinstance(override.value, Swept) and override.key != "config"]
+    # A swept group may be one that the config cannot be composed without, so its first option stands in.
+    firsts = [replace(swept, value=_dimension(swept.key, swept.value, project.search).at(0)) for swept in on_line]
+    single = [override for override in overrides if not isinstance(override.value, Swept)]
+    written = compose([*single, *firsts], project=project).get(("sweep", "space")) or {}
     if not isinstance(written, dict):
         raise Refused("sweep.space: expected keys with the values to try, as in `optim.lr: [1e-3, 1e-2]`.")
     swept = {key: parse_value(key, value) if isinstance(value, str) else value for key, value in flatten(written)}
-    for each in overrides:
-        swept.pop(each.key, None)
-        if isinstance(each.value, Swept):
-            swept[each.key] = each.value
+    for override in overrides:
+        swept.pop(override.key, None)
+        if isinstance(override.value, Swept):
+            swept[override.key] = override.value
     if fixed := [key for key in swept if key.startswith(("sweep.", "run.")) or key == "config"]:
         raise Refused(f"{fixed[0]} takes one value for the whole sweep.")
-    return [_dimension(key, value, draft.search) for key, value in swept.items()]
+    added = {override.key for override in overrides if override.add}
+    return [replace(_dimension(key, value, project.search), add=key in added) for key, value in swept.items()]
 
 
 def grid_size(space: Sequence[Dimension]) -> int | None:
@@ -70,7 +78,7 @@ def _dimension(key: str, value: Any, search: SearchPath) -> Dimension:
 
     parsed, sweep = value.parsed, value.parsed.value()
     if isinstance(sweep, Glob):
-        return _choices(key, sweep.filter(list(search.options(key))))
+        return _choices(key, sweep.filter(list(search.options(key.partition("@")[0]))))
     if not parsed.is_interval_sweep():
         values = list(itertools.islice(parsed.sweep_iterator(_unquoted), MAX_TRIALS + 1))
         return _choices(key, values, ordered=parsed.is_range_sweep())

@@ -76,7 +76,7 @@ class Trial(Observer):
             return fit(partial(self._config, plan), logged)
 
     def _config(self, plan: Plan) -> Config:
-        config, folder = plan.config(self.setting), RunFolder(self.folder)
+        config, folder = plan.config(self.setting, self.folder), RunFolder(self.folder)
         if folder.holds_run():  # its own config, whatever has become of the files that it was composed from
             limits = [Override(f"train.{name}", getattr(config.train, name)) for name in ("stop_at", "time_limit")]
             saved = replace(folder.saved_config(limits), run=config.run)

@@ -1,0 +1,2 @@
+_target_: torch.nn.GELU
+_partial_: true

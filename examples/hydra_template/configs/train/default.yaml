@@ -1,0 +1,3 @@
+epochs: 8
+monitor: val/accuracy
+patience: 4
