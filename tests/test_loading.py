@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 import struct
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trainer
-from trainer.data.loading.indexed import IndexedSplit
-from trainer.data.loading.samples import Collator
-from trainer.data.source import Epoch
 from trainer.data.splitting import Holdout
-from trainer.runner.group import Group
-from trainer.schema import Field, Schema
 
 RECORDED = "config=own.yaml model._target_=nets.Recorder"
 
@@ -201,21 +195,3 @@ def test_mnist_reaches_its_accuracy(cli):
     metrics = cli.fit("run", "config=mnist").metrics
     assert (metrics["val/count"], metrics["test/count"]) == (5_000, 10_000)
     assert metrics["test/accuracy"] >= 0.993
-
-
-def test_one_slow_batch_does_not_send_a_fast_dataset_to_workers():
-    class Hiccups:
-        def __len__(self):
-            return 1_000_000
-
-        def __getitem__(self, index):
-            if index == 0:
-                time.sleep(0.02)
-            return float(os.getpid()), 0
-
-    split = IndexedSplit(Hiccups(), Collator("data.train"))
-    for indices in (range(1, 50_000), [0]):
-        split.fetch(indices, seed=0, epoch=0)
-    schema = Schema({"input": Field((), (), "float32")}, None)
-    step = next(split.steps(Epoch(schema, Group(), batch_size=8, workers="auto")))
-    assert step.batch.input.tolist() == [os.getpid()] * 8

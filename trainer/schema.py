@@ -25,6 +25,7 @@ class Field:
     mean: tuple[float, ...] = ()  # over the training split: of each value, or the share of each class
     scale: tuple[float, ...] = ()  # standard deviations, where the model is to work in those and not in raw units
     bins: tuple[tuple[float, ...], ...] = ()  # for each of `columns`, edges that divide its training values evenly
+    ignore_index: int = -100  # the label that is no class, and counts nowhere
     comes_padded: bool = False  # by the user's own collate function, so that we have no mask to give
 
     def admits(self, shape: Sequence[int | None]) -> bool:

@@ -1,10 +1,13 @@
 """Randomness as a function of where the run is. Generators are reseeded, so no checkpoint has to hold their state."""
 
+import functools
 import hashlib
 import random
 
 import numpy as np
 import torch
+
+_seeds_accelerators = True
 
 
 def derive(*place: int | str) -> int:
@@ -13,14 +16,25 @@ def derive(*place: int | str) -> int:
 
 
 def seed_everything(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     # torch.manual_seed would walk the stack for each accelerator that is not in use, a hundred times this cost.
     torch.default_generator.manual_seed(seed)
+    if not _seeds_accelerators:
+        return
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
-    elif _HAS_MPS:
+    elif _has_mps():
         torch.mps.manual_seed(seed)
 
 
-_HAS_MPS = torch.backends.mps.is_available()
+def leave_accelerators_alone() -> None:
+    """For a forked data worker, which would crash on touching its parent's GPU."""
+    global _seeds_accelerators
+    _seeds_accelerators = False
+
+
+@functools.cache
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available()  # starts Metal, so it is not asked on import

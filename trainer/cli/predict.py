@@ -26,14 +26,15 @@ def run_predict(arguments: Arguments) -> int:
         raise Refused("`trainer predict` needs a run, then the files to predict or prompt=TEXT.")
     with Terminal(quiet=not out) as terminal:
         trained = load_run(arguments, terminal)
-        from trainer.data.readers.files import expand
+        from trainer.data.readers.files import expand, with_named_splits
         from trainer.inference.predict import predict_files
 
         with trained.runner.tuned():
             pieces = predict_files(trained, inputs, keep)
             if out:
                 data = trained.config.data
-                own = [*(data.path or ()), *(data.val_path or ()), *(data.test_path or ())]
+                given = with_named_splits({"train": data.path, "val": data.val_path, "test": data.test_path})
+                own = [path for paths in given.values() for path in paths]
                 refuse_to_replace(out, [*expand([path.absolute() for path in inputs], "predict"), *own])
                 with disk.replacing(out) as temporary, temporary.open("wb") as file:
                     rows = predictions.write(pieces, file, out.suffix.lower())

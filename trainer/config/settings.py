@@ -36,7 +36,8 @@ class Slot:
 @dataclass(frozen=True)
 class DataConfig(Slot):
     path: tuple[Path, ...] | None = None  # The file, folder, glob or list of those to train on.
-    val_path: tuple[Path, ...] | None = None  # The same, to validate.
+    # The same, to validate; or several, by name.
+    val_path: tuple[Path, ...] | dict[str, tuple[Path, ...]] | None = None
     test_path: tuple[Path, ...] | None = None  # The same, to test.
     val_fraction: Fraction | None = None  # Held out of `data.path` if there is no `val_path`. By default, by source.
     test_fraction: Fraction | None = None  # The same, to test. 0 means no such split.
@@ -47,6 +48,7 @@ class DataConfig(Slot):
     limit: Count | Annotated[float, Within(above=0, below=1)] | None = None
     # What each training sample counts for in the loss: `balanced` evens out the classes; or name a column or array.
     weights: str | None = None
+    ignore_index: int | None = None  # The label that is no class. By default the loss's `ignore_index`, or -100.
     batch_size: Count = 64  # Samples for each step, over all replicas. Evaluation takes four times as many.
     workers: Literal["auto", 0] | Parallelism = "auto"  # For a slow `Dataset`, or for images. Never changes results.
     memory_limit: Bytes | None = None  # Larger data stays on disk. By default half of what is free.

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
-import psutil
 import torch
 
 from trainer.config.settings import DataConfig
@@ -14,8 +13,10 @@ from trainer.data.batch import Batch
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.seen_rows import SeenRows
 from trainer.errors import Refused
-from trainer.processes import cores
+from trainer.processes import available_memory, cores
 from trainer.schema import Schema
+
+T = TypeVar("T")
 
 # What the task wants of the target. "infer" decides between the first two by the values; "raw" changes nothing.
 TargetKind = Literal["classes", "values", "tokens", "infer", "raw", "unused"]
@@ -75,11 +76,15 @@ class Split(ABC):
         """How many batches one pass gives; None where the length is unknown."""
         return None if self.size is None else -(-self.size // batch_size)
 
+    def without_trace(self, read: Callable[[], T]) -> T:
+        """The result of `read`, which looks at this split. A user's dataset is left as it was."""
+        return read()
+
 
 @dataclass
 class Data:
     schema: Schema
-    splits: dict[str, Split]  # "train" and, where they exist, "val" and "test"
+    splits: dict[str, Split]  # "train" and, where they exist, "val" (or several "val/NAME") and "test"
     fingerprints: dict[str, dict[str, str]]  # config key -> the `name` and `digest` of what it held
     other_reading: Schema | None = None  # a second way to present the same data, for a model that rejects the first
     encoder: Encoder | None = None  # what was fitted on the training split
@@ -119,7 +124,7 @@ class Request:
 
 
 def usual_memory_limit() -> int:
-    return psutil.virtual_memory().available // 2
+    return available_memory() // 2
 
 
 class Source(ABC):

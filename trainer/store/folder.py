@@ -139,6 +139,8 @@ def vouched(config: Config, file: Path, signatures: list[str], overrides: Sequen
 def check_same_data(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> None:
     for key in old | new:
         before, now = old.get(key), new.get(key)
+        if not (before and now) and "optional" in (before or now or {}):
+            continue
         if not (before and now and before["digest"] == now["digest"]):
             was, is_now = (each["name"] if each else "not set" for each in (before, now))
             detail = was if was == is_now else f"it was {was}, and is {is_now}"

@@ -18,8 +18,13 @@ MAX_CLASSES = 100_000
 _MOST_STATISTICS = 10_000
 
 
-def describe_target(values: NDArray[Any], shape: tuple[int | None, ...], kind: TargetKind, where: str) -> Field:
-    """The field for a target with these values, one row for each sample where its shape is fixed."""
+def describe_target(
+    values: NDArray[Any], shape: tuple[int | None, ...], kind: TargetKind, where: str, ignored: int = IGNORED
+) -> Field:
+    """The field for a target with these values, one row for each sample where its shape is fixed.
+
+    `ignored` is the number that the loss skips, which is no class.
+    """
     dims = name_dims(shape, image=False)
     if values.dtype.kind in "OSU":
         if kind == "values":
@@ -29,7 +34,7 @@ def describe_target(values: NDArray[Any], shape: tuple[int | None, ...], kind: T
     if kind in ("values", "unused") or (kind == "raw" and is_float):
         return Field(dims, shape, "float32")
     distinct = np.unique(values)
-    labels = distinct[distinct != IGNORED] if len(distinct) > 1 else distinct
+    labels = distinct[distinct != ignored] if len(distinct) > 1 else distinct
     fractional = labels[(labels % 1 != 0) | (abs(labels) > 2**53)] if is_float else labels[:0]
     if kind in ("classes", "tokens") and len(fractional):
         raise Refused(
@@ -41,10 +46,13 @@ def describe_target(values: NDArray[Any], shape: tuple[int | None, ...], kind: T
     numbers = [int(label) for label in labels]
     if kind == "raw":
         countable = numbers[0] >= 0 and numbers[-1] < MAX_CLASSES
-        return Field(dims, shape, "int64", tuple(range(numbers[-1] + 1)) if countable else None)
+        return Field(dims, shape, "int64", tuple(range(numbers[-1] + 1)) if countable else None, ignore_index=ignored)
     # Labels from zero up are already indices, so a class that happens to be absent keeps its place.
     are_indices = numbers[0] == 0 and numbers[-1] < 2 * len(numbers) + MOST_INFERRED_CLASSES
-    return Field(dims, shape, "int64", _within_limit(range(numbers[-1] + 1) if are_indices else numbers, where))
+    # Numbering them anew could give a class the ignored number.
+    are_indices = are_indices or (ignored >= 0 and numbers[0] >= 0)
+    classes = _within_limit(range(numbers[-1] + 1) if are_indices else numbers, where)
+    return Field(dims, shape, "int64", classes, ignore_index=ignored)
 
 
 def with_statistics(
@@ -56,8 +64,9 @@ def with_statistics(
         return field
     values = targets(rows[:: 1 + len(rows) * (field.numel or 1) // 1_000_000])
     if field.dtype == "int64":
-        counts = np.bincount(values[values >= 0], minlength=len(field.classes)) if field.classes else np.empty(0)
-        return replace(field, mean=tuple((counts / len(values)).tolist()))
+        labels = values[(values >= 0) & (values != field.ignore_index)]
+        counts = np.bincount(labels, minlength=len(field.classes)) if field.classes else np.empty(0)
+        return replace(field, mean=tuple((counts / max(1, len(labels))).tolist()))
     values = values.reshape(len(values), -1).astype(np.float64)
     scale = tuple(each or 1.0 for each in values.std(0).tolist()) if standardise and not field.multi_label else ()
     return replace(field, mean=tuple(values.mean(0).tolist()), scale=scale)
@@ -70,15 +79,17 @@ def encode_target(values: NDArray[Any], field: Field, where: str) -> NDArray[Any
     if not field.admits(values.shape[1:]) or (values.dtype.kind in "SU" and not field.classes):
         found = f"{values.dtype} {list(values.shape[1:])}"
         raise Refused(f"{where}: the target is {found} for each sample, but the training target is {field}.")
-    return encode_classes(values, field.classes, where) if field.classes and not field.multi_label else values
+    if not field.classes or field.multi_label:
+        return values
+    return encode_classes(values, field.classes, where, ignored=field.ignore_index)
 
 
 def encode_classes(
-    values: NDArray[Any], classes: tuple[int | str, ...], where: str, advice: str = ""
+    values: NDArray[Any], classes: tuple[int | str, ...], where: str, advice: str = "", ignored: int = IGNORED
 ) -> NDArray[np.int64]:
     """Each label's index among the classes."""
     distinct, inverse = np.unique(values.astype(str) if isinstance(classes[0], str) else values, return_inverse=True)
-    index_of: dict[int | str, int] = {IGNORED: IGNORED, **{label: index for index, label in enumerate(classes)}}
+    index_of: dict[int | str, int] = {ignored: ignored, **{label: index for index, label in enumerate(classes)}}
     if unknown := [label for label in distinct.tolist() if label not in index_of]:
         raise Refused(
             f"{where} has labels that the training data lacks: {abridge(map(repr, unknown))}. "

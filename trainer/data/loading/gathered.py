@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import psutil
@@ -16,7 +16,9 @@ from torch import Tensor
 from trainer.data import cache
 from trainer.data.batch import EMPTY, Batch, Padded
 from trainer.data.loading.order import Keys, Rows, keys_in_order
-from trainer.data.source import Epoch, Split, Step, usual_memory_limit
+from trainer.data.loading.rows import RowSplit
+from trainer.data.readers.changes import FileWatch
+from trainer.data.source import Epoch, Step, usual_memory_limit
 from trainer.schema import Field, Schema
 
 # Gathering a few batches at once shares the cost of each call. Much more than this would fall out of the CPU's cache.
@@ -24,10 +26,11 @@ _VALUES_PER_GATHER = 400_000
 _WAIT_PER_RELEASE = 30  # times as long as the release and the next gather took
 
 
-class GatheredSplit(Split):
+class GatheredSplit(RowSplit):
     """Some `rows` of `arrays`, which are shared between splits and never copied."""
 
     size: int
+    watch: FileWatch | None = None  # over the user's own files, where the arrays are mapped from those
 
     def __init__(self, rows: Rows, arrays: Sequence[NDArray[Any]], values_per_sample: int) -> None:
         self.rows, self.size = rows, len(rows)
@@ -48,50 +51,84 @@ class GatheredSplit(Split):
         limit = epoch.memory_limit or usual_memory_limit()
         pages = _Pages(self.arrays, limit // 2) if stored > limit else None
         while chunk := list(islice(keys, self.batches_per_gather(epoch))):
-            with pages.bounded() if pages else nullcontext():
+            with pages.bounded() if pages else nullcontext(), self._unchanged():
                 batches = self.batches(chunk, epoch)
-            for each, batch in zip(chunk, batches, strict=True):
-                yield Step(batch, each.sizes, each.last)
+            for step_keys, batch in zip(chunk, batches, strict=True):
+                if self.weights is not None and batch.size:
+                    batch.weight = self.weights_of(self.rows[step_keys.own], epoch.dtype)
+                yield Step(batch, step_keys.sizes, step_keys.last)
 
     def batches_per_gather(self, epoch: Epoch) -> int:
         return max(1, _VALUES_PER_GATHER // (epoch.batch_size * self.values_per_sample))
 
     def batches(self, chunk: list[Keys], epoch: Epoch) -> list[Batch]:
-        sizes = [len(each.own) for each in chunk]
+        """This replica's batch for each of some steps, from one gather."""
+        sizes = [len(keys.own) for keys in chunk]
         if not any(sizes):
             return [EMPTY] * len(chunk)
-        inputs, target = self.gather(self.rows[np.concatenate([each.own for each in chunk])], epoch)
+        inputs, target = self.gather(self.rows[np.concatenate([keys.own for keys in chunk])], epoch)
         if len(chunk) == 1:
             return [Batch(arrange(inputs, epoch.schema), target, sizes[0])]
         fields = zip(*(_cut(field, sizes) for field in (*inputs, target)), sizes, strict=True)
         return [Batch(arrange(inputs, epoch.schema), target, size) for *inputs, target, size in fields]
 
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        """Check before, since touching a file that has shrunk kills the process, and after, for what was read."""
+        if self.watch:
+            self.watch.check()
+        yield
+        if self.watch:
+            self.watch.check()
+
 
 class ArraySplit(GatheredSplit):
     """One array for each field. On a GPU with room for them, the arrays move there."""
 
-    def __init__(self, inputs: Mapping[str, NDArray[Any]], target: NDArray[Any], rows: Rows | None = None) -> None:
-        arrays = [*inputs.values(), target]
-        super().__init__(np.arange(len(target)) if rows is None else rows, arrays, sum(each[0].size for each in arrays))
+    def __init__(
+        self, inputs: Mapping[str, NDArray[Any]], target: NDArray[Any] | None, rows: Rows | None = None
+    ) -> None:
+        arrays = [*inputs.values()] if target is None else [*inputs.values(), target]
+        values_per_sample = sum(array[0].size for array in arrays)
+        super().__init__(np.arange(len(arrays[-1])) if rows is None else rows, arrays, values_per_sample)
+        self.has_target = target is not None
         self.on_device: list[Tensor] | None = None
 
+    def part(self, rows: Rows) -> Self:
+        part = super().part(rows)
+        part.on_device = None
+        return part
+
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
-        assert epoch.schema.target
         if epoch.device.type == "cuda" and self.on_device is None:
             free, _ = torch.cuda.mem_get_info(epoch.device)
-            fits = self.size * sum(each[0].nbytes for each in self.arrays) < free // 4
-            self.on_device = [as_tensor(array[self.rows]).to(epoch.device) for array in self.arrays] if fits else []
+            fits = self.size * sum(array[0].nbytes for array in self.arrays) < free // 4
+            self.on_device = [_upload(array, self.rows, epoch.device) for array in self.arrays] if fits else []
         if self.on_device:
-            places = torch.from_numpy(np.searchsorted(self.rows, rows)).to(epoch.device, non_blocking=True)
+            places = torch.from_numpy(np.searchsorted(self.rows, rows)).pin_memory().to(epoch.device, non_blocking=True)
             stored = [tensor.index_select(0, places) for tensor in self.on_device]
         else:
             stored = [as_tensor(_take(array, rows)) for array in self.arrays]
-        fields = (*epoch.schema.inputs.values(), epoch.schema.target)
-        *inputs, target = (present(tensor, field, epoch.dtype) for tensor, field in zip(stored, fields, strict=True))
-        return inputs, target
+        fields = epoch.schema.inputs.values()
+        inputs = [present(tensor, field, epoch.dtype) for tensor, field in zip(stored, fields, strict=False)]
+        if not (self.has_target and epoch.schema.target):
+            return inputs, None
+        return inputs, present(stored[-1], epoch.schema.target, epoch.dtype)
 
 
-def _cut(field: Tensor | Padded, sizes: list[int]) -> list[Any]:
+def _upload(array: NDArray[Any], rows: Rows, device: torch.device) -> Tensor:
+    """Some sorted rows of an array, on a device. They go in pieces, or each replica would hold them all on the host."""
+    uploaded = torch.empty((len(rows), *array.shape[1:]), dtype=as_tensor(array[:1]).dtype, device=device)
+    start = 0
+    for piece in cache.in_pieces(array, rows):
+        uploaded[start : start + len(piece)].copy_(as_tensor(piece))
+        start += len(piece)
+    return uploaded
+
+
+def _cut(field: Tensor | Padded | None, sizes: list[int]) -> list[Any]:
+    if field is None:
+        return [None] * len(sizes)
     if isinstance(field, Padded):
         return list(map(Padded, _cut(field.values, sizes), _cut(field.mask, sizes)))
     # Unlike views, these share no version counter, so that a model may change its input in place.
@@ -104,6 +141,7 @@ def _take(array: NDArray[Any], rows: Rows) -> NDArray[Any]:
 
 
 def as_tensor(array: NDArray[Any]) -> Tensor:
+    """The array as a tensor, copied only if torch cannot take it as it is."""
     dtype = np.int64 if array.dtype.kind == "u" and array.itemsize > 1 else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 

@@ -1,89 +1,122 @@
 """A user's map-style Dataset as a split."""
 
-import copy
 import functools
 import random
-import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainer.data.batch import EMPTY
-from trainer.data.loading.order import Keys, Rows, keys_in_order
+from trainer.data.batch import EMPTY, Batch, shares
+from trainer.data.loading.datasets import DatasetSplit, Forking, Samples
+from trainer.data.loading.order import Keys, keys_in_order
+from trainer.data.loading.owned import OwnGenerators
+from trainer.data.loading.rows import RowSplit
 from trainer.data.loading.samples import Collator
-from trainer.data.source import Epoch, Split, Step
+from trainer.data.loading.stalls import reads
+from trainer.data.source import Epoch, Step
 from trainer.data.streams import pmap
 from trainer.errors import portable
-from trainer.processes import cores
 from trainer.seeding import derive, seed_everything
 
-# Handing a batch from one process to another costs about a millisecond, and starting the workers about fifty.
-_SLOW_BATCH_SECONDS, _SLOW_EPOCH_SECONDS = 0.004, 0.5
-_MOST_AUTO_WORKERS = 8
 
+class IndexedSplit(DatasetSplit, RowSplit):
+    """Each sample's random draws depend on the seed, the epoch and its index alone, so any process may read it.
 
-class IndexedSplit(Split):
-    size: int
+    Seeding for each sample costs more than fetching a simple one. So a generator is seeded only once the dataset has
+    been seen to draw from it, and the batch that showed this is read again.
+    """
 
-    def __init__(self, dataset: Any, collator: Collator) -> None:
-        self.dataset = dataset
-        self.collator = collator
-        self.rows: Rows = np.arange(len(dataset))
-        self.size = len(self.rows)
-        self.draws = False  # whether the dataset has been seen to use a global generator
-        self.fetched, self.seconds = 0, 0.0  # in all, since any one batch may have been held up
+    def __init__(self, dataset: Any, collator: Collator, forking: Forking) -> None:
+        super().__init__(dataset, collator, forking)
+        self.rows = np.arange(len(dataset))
+        self.size = None if collator.batched else len(self.rows)
+        self.draws = False  # from the global generators
+        self.generators = OwnGenerators()  # none until the dataset has been looked at
+        self.makes_generators = False  # on its first read in a process
 
-    def part(self, rows: Rows) -> "IndexedSplit":
-        part = copy.copy(self)
-        part.rows, part.size = rows, len(rows)
-        return part
+    def steps_per_epoch(self, batch_size: int) -> int | None:
+        return len(self.rows) if self.collator.batched else super().steps_per_epoch(batch_size)
 
-    def steps(self, epoch: Epoch) -> Generator[Step, None, None]:
-        def load(keys: Keys) -> Step:
-            indices = self.rows[keys.own].tolist()
-            if not indices:
-                return Step(EMPTY, keys.sizes, keys.last)
-            samples = self.fetch(indices, epoch.seed, epoch.number)
-            seed_everything(derive(epoch.seed, "collate", epoch.number, indices[0]))
-            return Step(self.collator.conform(samples, indices, epoch.schema, epoch.dtype), keys.sizes, keys.last)
-
-        with closing(pmap(load, keys_in_order(self.size, epoch), self._workers(epoch), processes=True)) as steps:
+    def read_steps(self, epoch: Epoch) -> Generator[Step, None, None]:
+        if self.collator.batched:  # the order is one of items, and the cursor counts those
+            order = keys_in_order(len(self.rows), replace(epoch, batch_size=1, position=epoch.cursor or 0))
+            load = functools.partial(self._ready_step, epoch)
+        else:
+            order = keys_in_order(len(self.rows), epoch)
+            load = functools.partial(self._step, epoch)
+        with closing(pmap(load, order, self.forking.workers(epoch), processes=True)) as steps:
             yield from steps
 
-    def fetch(self, indices: Sequence[int], seed: int, epoch: int) -> list[Any]:
-        """The samples, each with random draws that depend on the seed, the epoch and its index alone.
+    def probe(self, count: int, seed: int) -> Samples:
+        indices = self.spread(count)
+        return self.fetch(indices, seed, 0), indices
 
-        Seeding for each sample costs more than fetching a simple one, so it starts once the dataset is seen to draw.
-        """
-        started = time.perf_counter()
-        if not self.draws:
-            untouched = _first_draws()
-            seed_everything(0)
-            samples = [self._sample(index) for index in indices]
-            self.draws = _next_draws() != untouched
-        if self.draws:
-            samples = [self._sample(index, derive(seed, self.collator.key, epoch, index)) for index in indices]
-        self.fetched, self.seconds = self.fetched + len(indices), self.seconds + time.perf_counter() - started
-        return samples
+    def spread(self, count: int) -> list[int]:
+        """Up to `count` indices, evenly spaced from the first to the last."""
+        places = np.linspace(0, len(self.rows) - 1, min(count, len(self.rows))).astype(int)
+        return self.rows[places].tolist()
+
+    def scan(self, group_size: int, seed: int) -> Iterator[Samples]:
+        for start in range(0, len(self.rows), group_size):
+            indices = self.rows[start : start + group_size].tolist()
+            yield self.fetch(indices, seed, 0), indices
+
+    def fetch(self, indices: Sequence[int], seed: int, epoch: int) -> list[Any]:
+        """The samples as the dataset gives them."""
+        with reads:
+            if not (self.draws or self.generators.in_use):
+                untouched = _first_draws()
+                seed_everything(0)
+                samples = [self._sample(index) for index in indices]
+                if _next_draws() == untouched:
+                    return samples
+                self.draws = True
+            return [self._sample(index, derive(seed, self.collator.key, epoch, index)) for index in indices]
+
+    def _step(self, epoch: Epoch, keys: Keys) -> Step:
+        rows = self.rows[keys.own]
+        if not len(rows):
+            return Step(EMPTY, keys.sizes, keys.last)
+        batch = self._batch(rows.tolist(), epoch)
+        batch.weight = self.weights_of(rows, epoch.dtype)
+        return Step(batch, keys.sizes, keys.last)
+
+    def _ready_step(self, epoch: Epoch, keys: Keys) -> Step:
+        """Every replica reads the item, and keeps its share."""
+        whole = self._batch(self.rows[keys.everyones].tolist(), epoch)
+        ranges = shares(whole.size, epoch.replicas.size)
+        sizes = [stop - start for start, stop in ranges]
+        share = whole.rows(*ranges[epoch.replicas.rank]) if sizes[epoch.replicas.rank] else EMPTY
+        return Step(share, sizes, keys.last, cursor=keys.position + 1)
+
+    def _batch(self, indices: list[int], epoch: Epoch) -> Batch:
+        if self.makes_generators:
+            self.fetch(indices[:1], epoch.seed, epoch.number)
+            self.generators, self.makes_generators = OwnGenerators((self.dataset, self.collator.function)), False
+        while True:
+            unused = self.generators.unused_states()
+            samples = self.fetch(indices, epoch.seed, epoch.number)
+            self._seed(derive(epoch.seed, "collate", epoch.number, indices[0]))
+            batch = self.collator.conform(samples, indices, epoch.schema, epoch.dtype)
+            if not self.generators.note_draws(unused):
+                return batch
 
     def _sample(self, index: int, seed: int | None = None) -> Any:
         if seed is not None:
-            seed_everything(seed)
+            self._seed(seed)
+        reads.begin(self.collator.key, index)
         try:
             return self.dataset[index]
         except Exception as error:
             raise portable(error, f"Sample {index} of {self.collator.key} failed: ") from None
 
-    def _workers(self, epoch: Epoch) -> int:
-        if epoch.workers != "auto":
-            return epoch.workers
-        seconds = self.seconds / max(1, self.fetched) / epoch.replicas.size
-        if seconds * epoch.batch_size < _SLOW_BATCH_SECONDS or seconds * self.size < _SLOW_EPOCH_SECONDS:
-            return 0
-        return max(1, min(_MOST_AUTO_WORKERS, cores() // epoch.replicas.size))
+    def _seed(self, seed: int) -> None:
+        seed_everything(seed)
+        self.generators.seed_those_in_use(seed)
 
 
 @functools.cache

@@ -25,6 +25,7 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
+    """The array files among these paths, and in those of them that are folders."""
     return within(paths, _is_array_file, "no npz, npy, safetensors or IDX files")
 
 
@@ -45,7 +46,27 @@ def read_splits(files: Sequence[Path]) -> dict[str | None, Arrays]:
     }
 
 
+def is_mapped(path: Path) -> bool:
+    """Whether the file's arrays are read from the file itself as a run goes, and not from the cache."""
+    return path.suffix.lower() in (".npy", ".safetensors")
+
+
+def read_weights(name: str) -> np.ndarray | None:
+    """The array in the npy file that `data.weights` names; None if it names something else."""
+    if not name.lower().endswith(".npy"):
+        return None
+    (weights,) = _read(Path(name)).values()
+    return np.array(weights)
+
+
+def weights_fingerprint(name: str | None) -> dict[str, dict[str, str]]:
+    is_file = name is not None and name.lower().endswith(".npy")
+    return {"data.weights": {"name": name, "digest": digest([Path(name)])}} if name and is_file else {}
+
+
 def _joined(shards: list[np.ndarray], files: Sequence[Path], name: str) -> np.ndarray:
+    """The shards of an array as one, in the cache."""
+
     def decode(writer: cache.Writer) -> None:
         dtype = np.result_type(*shards)
         for piece in (piece for shard in shards for piece in cache.in_pieces(shard)):
@@ -65,6 +86,7 @@ def _is_array_file(path: Path) -> bool:
 
 
 def _split_and_name(name: str) -> tuple[str | None, str]:
+    """The split that a name such as `x_train` speaks of, if any, and the rest of the name."""
     words = re.split(r"[-_. ]", name)
     split = next((SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS), None)
     return split, "_".join(word for word in words if word.lower() not in SPLIT_WORDS) if split else name
@@ -79,7 +101,7 @@ def _read(path: Path) -> Arrays:
             return _decoded(path, lambda writer: _read_npz(path, writer))
         if suffix == ".safetensors":
             tensors = safetensors.torch.load_file(path)
-            return {name: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for name, t in tensors.items()}
+            return {name: _as_array(tensor) for name, tensor in tensors.items()}
         if match := _IDX_NAME.fullmatch(path.name):
             name = f"{_split_and_name(match[1])[0] or ''}_{match[2].lower()}".lstrip("_")
             return _decoded(path, lambda writer: writer.append(name, _read_idx(path)))
@@ -87,6 +109,10 @@ def _read(path: Path) -> Arrays:
         reason = "it holds pickled objects or is not a NumPy file" if "pickle" in str(error) else error
         raise Refused(f"Cannot read {path}: {reason}.") from None
     raise Refused(f"{path} is not an npz, npy, safetensors or IDX file. `trainer list` shows the other kinds of data.")
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()  # NumPy has no bfloat16
 
 
 def _decoded(path: Path, decode: Callable[[cache.Writer], None]) -> Arrays:

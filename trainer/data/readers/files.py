@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from trainer import disk
 from trainer.config.settings import PATH_KEYS, DataConfig
@@ -23,15 +24,30 @@ SPLIT_WORDS = {
 
 
 def split_paths(config: DataConfig) -> dict[str, list[Path]]:
-    """The files or folders of each split that has any."""
+    """The files or folders of each split that has any. Several validation sets are named `val/NAME`."""
     if not config.path:
         raise Refused("data.path needs a value: the file, folder or glob to train on.")
-    given = {split: getattr(config, key) for split, key in PATH_KEYS.items()}
-    return {split: expand(paths, config.component.where(PATH_KEYS[split])) for split, paths in given.items() if paths}
+    given = with_named_splits({split: getattr(config, key) for split, key in PATH_KEYS.items()})
+    where = config.component.where
+    return {split: expand(paths, where(key_of(split).removeprefix("data."))) for split, paths in given.items()}
+
+
+def with_named_splits(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The splits that are set, with a mapping under `val` spelt out as `val/NAME`."""
+    splits = {}
+    for split, value in given.items():
+        if not isinstance(value, dict):
+            splits[split] = value
+            continue
+        for name in value:
+            if not re.fullmatch(r"[\w-]+", str(name)):
+                raise Refused(f"A validation set's name takes letters, digits, _ and -, but one is called {name!r}.")
+            splits[f"{split}/{name}"] = value[name]
+    return {split: value for split, value in splits.items() if value}
 
 
 def expand(paths: Sequence[Path], where: str) -> list[Path]:
-    """A path that exists stands for itself; any other is a glob."""
+    """The files and folders that these paths name. One that exists stands for itself; any other is a glob."""
     found: list[Path] = []
     for path in paths:
         matches = [path] if os.path.exists(path) else _glob(path)
@@ -53,6 +69,7 @@ def is_visible(name: str) -> bool:
 
 
 def visible(folder: Path) -> list[Path]:
+    """What a folder holds, in natural order and without clutter."""
     try:
         return [folder / name for name in sorted(filter(is_visible, os.listdir(folder)), key=natural_order)]
     except OSError as error:
@@ -74,20 +91,24 @@ def is_table(path: Path) -> bool:
 
 
 def suffix_of(path: Path) -> str:
+    """The file's suffix in lower case, not counting `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def digest(files: Iterable[Path]) -> str:
+    """One digest of the content of all these files."""
     return hashlib.sha256("".join(map(_file_digest, files)).encode()).hexdigest()
 
 
 def fingerprints(paths: Mapping[str, Sequence[Path]]) -> dict[str, dict[str, str]]:
-    """For each split's files, under the key that names them."""
-    return {key_of(split): {"name": abridge(each, 3), "digest": digest(each)} for split, each in paths.items()}
+    """The name and digest of each split's files, under the config key that names them."""
+    return {key_of(split): {"name": abridge(files, 3), "digest": digest(files)} for split, files in paths.items()}
 
 
 def key_of(split: str) -> str:
-    return f"data.{PATH_KEYS[split]}"
+    """The config key that holds a split's paths, such as `data.val_path.NAME` for `val/NAME`."""
+    kind, *name = split.split("/")
+    return ".".join(["data", PATH_KEYS[kind], *name])
 
 
 def _glob(pattern: Path) -> list[Path]:

@@ -10,14 +10,24 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from trainer.config.settings import Count
 from trainer.data import cache
 from trainer.data.batch import Batch
 from trainer.data.encoders.encoder import Encoder
-from trainer.data.encoders.targets import describe_target, encode_target, with_statistics
+from trainer.data.encoders.targets import (
+    IGNORED,
+    MAX_CLASSES,
+    MOST_INFERRED_CLASSES,
+    describe_target,
+    encode_target,
+    with_statistics,
+)
 from trainer.data.loading.gathered import ArraySplit, arrange, as_tensor, present
+from trainer.data.loading.rows import checked_weights
 from trainer.data.loading.samples import with_mask
 from trainer.data.readers import array_files, files
-from trainer.data.seen_rows import SeenRows, digest_rows
+from trainer.data.readers.changes import FileWatch
+from trainer.data.seen_rows import Digests, SeenRows, digest_rows
 from trainer.data.source import Data, Inputs, Request, Source, Split, TargetKind
 from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge, suggest
@@ -25,6 +35,7 @@ from trainer.schema import Field, Schema, name_dims
 
 _INPUT_NAMES = ("x", "images", "inputs", "input", "features", "data", "arr_0")
 _TARGET_NAMES = ("y", "labels", "targets", "target", "label", "arr_1")
+_VALUES_PER_PIECE = 2**22  # in predicting
 
 
 @dataclass
@@ -33,42 +44,54 @@ class _Part:
 
     where: str
     inputs: dict[str, NDArray[Any]]
-    target: NDArray[Any]
-    masks: dict[str, NDArray[Any]]
+    target: NDArray[Any] | None
+    others: dict[str, NDArray[Any]]  # among which may be masks and weights
+
+    def __len__(self) -> int:
+        return len(next(iter(self.inputs.values())))
 
 
 @dataclass
 class Arrays(Source):
     input: str | list[str] | None = None  # The array of inputs, by default `x`. Several reach the model by keyword.
     target: str | None = None  # The array of targets, by default `y`.
+    most_classes: Count = MAX_CLASSES  # `task=auto` takes integer labels with more distinct values for regression.
 
     val_fraction: ClassVar[float] = 0.1
 
     def load(self, request: Request) -> Data:
-        paths = {split: array_files.list_files(each) for split, each in self.paths(request).items()}
+        paths = {split: array_files.list_files(given) for split, given in self.paths(request).items()}
+        watch = FileWatch(mapped=(path for found in paths.values() for path in found if array_files.is_mapped(path)))
         parts = self._read_parts(paths, request.target_kind)
         train = parts["train"]
-        schema = self._describe(train, request.target_kind)
-        assert schema.target
-        splits: dict[str, Split] = {split: _as_split(part, schema) for split, part in parts.items() if split != "train"}
-        _check_inputs(train.inputs, schema, train.where)
-        targets = encode_target(train.target, schema.target, train.where)
+        schema = self._describe(train, request)
+        whole = _as_split(train, schema)
+        splits = {name: _as_split(part, schema) for name, part in parts.items() if name != "train"}
+        labels = whole.arrays[-1]
 
         holdout = Holdout.of(request.config, set(parts), val=self.val_fraction, test=0.1)
-        has_classes = schema.target.classes and targets.ndim == 1
-        rows = holdout.random(len(targets), targets.__getitem__ if has_classes else None)
-        seen, arrays = SeenRows(request.earlier_rows, request.notice), list(train.inputs.values())
-        rows = seen.follow(rows, lambda: digest_rows(arrays, targets), sum(a.nbytes for a in arrays), holdout.lasting)
+        has_classes = schema.target and schema.target.classes and labels.ndim == 1
+        rows = holdout.random(len(train), labels.__getitem__ if has_classes else None)
+        seen = SeenRows(request.earlier_rows, request.notice)
+        nbytes = sum(array.nbytes for array in train.inputs.values())
+        rows = seen.follow(rows, partial(_digest_rows, whole), nbytes, holdout.lasting)
         for name, split in splits.items():
-            assert isinstance(split, ArraySplit)
-            split.keep(seen.unseen(name, split.size, partial(digest_rows, split.arrays[:-1], split.arrays[-1])))
-        splits |= {split: ArraySplit(train.inputs, targets, chosen) for split, chosen in rows.items()}
-        target = with_statistics(schema.target, targets.__getitem__, rows["train"], standardise=False)
+            split.keep(seen.unseen(name, split.size, partial(_digest_rows, split)))
+        splits |= {name: whole.part(chosen) for name, chosen in rows.items()}
+
+        for split in splits.values():
+            split.watch = watch if watch.files else None
+        if request.config.weights not in (None, "balanced"):
+            splits["train"].weights = _weights(train, str(request.config.weights))
+        target = schema.target and with_statistics(schema.target, labels.__getitem__, rows["train"], standardise=False)
         schema = replace(schema, inputs=_with_vocabularies(schema.inputs, list(parts.values())), target=target)
-        return Data(schema, splits, files.fingerprints(paths), _integers_as_floats(schema), seen=seen)
+        fingerprints = files.fingerprints(paths) | array_files.weights_fingerprint(request.config.weights)
+        return Data(schema, dict(splits), fingerprints, _integers_as_floats(schema), seen=seen)
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
-        return _as_split(self._read_parts({"test": array_files.list_files(paths)}, request.target_kind)["test"], schema)
+        kind = request.target_kind if schema.target else "unused"
+        part = self._read_parts({"test": array_files.list_files(paths)}, kind)["test"]
+        return _as_split(part, replace(schema, target=None) if kind == "unused" else schema)
 
     def unlabelled(
         self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
@@ -76,72 +99,123 @@ class Arrays(Source):
         named = self if schema.call == "single" else Arrays(list(schema.inputs))
         part = named._read_parts({"test": array_files.list_files(paths)}, "unused")["test"]
         inputs = _check_inputs(part.inputs, schema, part.where)
-        stride = max(1, 2**22 // sum(array[0].size for array in inputs.values()))
-        for start in range(0, len(part.target), stride):
-            rows, pieces = np.s_[start : start + stride], []
+        masks = {name: array for name, array in part.others.items() if name.endswith("mask")}
+        stride = max(1, _VALUES_PER_PIECE // sum(array[0].size for array in inputs.values()))
+        for start in range(0, len(part), stride):
+            rows = np.s_[start : start + stride]
+            pieces = []
             for name, field in schema.inputs.items():
                 piece = present(as_tensor(inputs[name][rows].copy()), field, torch.float32)
-                masks = {key: mask[rows] for key, mask in part.masks.items() if field.has_mask}
-                pieces.append(with_mask(piece, name, masks))
+                own_masks = {key: mask[rows] for key, mask in masks.items() if field.has_mask}
+                pieces.append(with_mask(piece, name, own_masks))
             cache.release(inputs.values())
             yield Inputs(Batch(arrange(pieces, schema), None, len(piece)), {})
 
     def paths(self, request: Request) -> dict[str, list[Path]]:
+        """The files or folders of each split that has its own."""
         return files.split_paths(request.config)
 
     def _read_parts(self, paths: dict[str, list[Path]], kind: TargetKind) -> dict[str, _Part]:
         parts = {}
-        for split, each in paths.items():  # training first, so that a split's own path wins over a name inside it
-            found = array_files.read_splits(each)
+        for split, own_files in paths.items():  # training first, so that a split's own path wins over a name inside it
+            found, where = array_files.read_splits(own_files), abridge(own_files, 2)
+            role = split.partition("/")[0]
             unnamed = found.pop(None, {})
-            if split not in found and not unnamed and len(found) == 1:
+            if role not in found and not unnamed and len(found) == 1:
                 unnamed = found.popitem()[1]
-            found[split] = unnamed | found.get(split, {})
-            for name, arrays in found.items():
-                if name and (split == "train" or name == split):
-                    parts[name] = self._pick(arrays, abridge(each, 2) + ("" if name == split else f" ({name})"), kind)
+            parts[split] = self._pick(unnamed | found.pop(role, {}), where, kind)
+            if split == "train":
+                parts |= {name: self._pick(arrays, f"{where} ({name})", kind) for name, arrays in found.items() if name}
         return parts
 
     def _pick(self, arrays: dict[str, NDArray[Any]], where: str, kind: TargetKind) -> _Part:
+        """The inputs and the target among a split's arrays. A task of the user's own gets a target if there is one."""
         if not (names := self.input if isinstance(self.input, list) else [self.input]):
             raise Refused("data.input needs the name of at least one array.")
-        masks = {name: array for name, array in arrays.items() if name.endswith("mask") and name not in names}
-        if kind == "unused" and len(arrays) - len(masks) == len(names) == 1:
-            arrays = {names[0] or "x": arrays[min(arrays.keys() - masks.keys())]}  # whatever it is called
-        inputs = {name or "input": _named(arrays, name, _INPUT_NAMES, "data.input", where) for name in names}
-        first = next(iter(inputs.values()))
-        if kind == "unused":
-            target = np.zeros(first.shape[:1], np.float32)
+        candidates = [name for name in arrays if name in names or not name.endswith("mask")]
+        is_alone = len(candidates) == len(names) == 1
+        is_named = self.target is not None or any(name.lower() in _TARGET_NAMES for name in arrays if name not in names)
+        has_target = kind != "unused" and (kind != "raw" or is_named)
+        if is_alone and not has_target:
+            inputs = {names[0] or "input": arrays[candidates[0]]}  # whatever it is called
         else:
-            target = _named(arrays, self.target, _TARGET_NAMES, "data.target", where)
-        lengths = {name: array.shape[:1] for name, array in (inputs | {"target": target}).items()}
-        if len(set(lengths.values())) > 1 or target.ndim == 0 or target.size == 0:
-            found = ", ".join(f"{name} has {length[0] if length else 0}" for name, length in lengths.items())
+            inputs = {name or "input": _named(arrays, name, _INPUT_NAMES, "data.input", where) for name in names}
+        target = _named(arrays, self.target, _TARGET_NAMES, "data.target", where) if has_target else None
+        used = inputs if target is None else inputs | {"target": target}
+        lengths = {name: len(array) if array.ndim else 0 for name, array in used.items()}
+        if len(set(lengths.values())) > 1 or not all(lengths.values()) or (target is not None and not target.size):
+            found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
             raise Refused(f"{where}: each array needs one row for every sample, and at least one, but {found}.")
-        _check_finite(target, "the target", where)
-        inputs = {name: array[:, None] if array.ndim == 1 else array for name, array in inputs.items()}
-        return _Part(where, inputs, target, masks)
+        if target is not None:
+            _check_finite(target, "the target", where)
+        return _Part(where, inputs, target, {name: array for name, array in arrays.items() if name not in names})
 
-    def _describe(self, part: _Part, kind: TargetKind) -> Schema:
-        inputs = {name: _describe_input(array) for name, array in part.inputs.items()}
-        target = describe_target(part.target, part.target.shape[1:], kind, part.where)
-        is_per_token = any(each.dtype == "int64" and each.shape == target.shape for each in inputs.values())
-        if target.classes and kind != "raw" and target.shape == (1,):
-            target = replace(target, dims=(), shape=())
-        elif target.classes == (0, 1) and kind != "raw" and len(target.shape) == 1 and not is_per_token:
-            columns = tuple(range(part.target.shape[1]))
-            one_hot = bool((part.target.sum(1) == 1).all())
-            several = Field(("labels",), target.shape, "float32", columns, multi_label=True)
-            target = Field((), (), "int64", columns) if one_hot else several
-        elif kind == "tokens" and target.classes:
-            target = Field(("length",), target.shape, "int64", vocab_size=int(part.target.max()) + 1)
-        return Schema(inputs, target, "keyword" if isinstance(self.input, list) else "single")
+    def _describe(self, part: _Part, request: Request) -> Schema:
+        by_keyword = isinstance(self.input, list)
+        # One number for each sample is a column of features, unless it may be the labels of a model's own loss.
+        as_columns = not (by_keyword and part.target is None)
+        inputs = {
+            name: _describe_input(array[:, None] if array.ndim == 1 and as_columns else array)
+            for name, array in part.inputs.items()
+        }
+        target = None if part.target is None else self._describe_target(part.target, inputs, part.where, request)
+        return Schema(inputs, target, "keyword" if by_keyword else "single")
+
+    def _describe_target(self, values: NDArray[Any], inputs: dict[str, Field], where: str, request: Request) -> Field:
+        kind = request.target_kind
+        if kind == "infer" and _numbers_many_classes(values, request.ignore_index, self.most_classes):
+            request.notice("The integer labels are taken for classes. task=regression makes them values.")
+            kind = "classes"
+        target = describe_target(values, values.shape[1:], kind, where, request.ignore_index)
+        if not target.classes or kind == "raw":
+            return target
+        if target.shape == (1,):
+            return replace(target, dims=(), shape=())
+        is_per_token = any(field.dtype == "int64" and field.shape == target.shape for field in inputs.values())
+        has_ignored = target.ignore_index != IGNORED and bool((values == target.ignore_index).any())
+        if target.classes == (0, 1) and len(target.shape) == 1 and not (is_per_token or has_ignored):
+            columns = tuple(range(values.shape[1]))
+            if (values.sum(1) == 1).all():  # one-hot
+                return Field((), (), "int64", columns)
+            return Field(("labels",), target.shape, "float32", columns, multi_label=True)
+        if kind == "tokens":
+            return Field(("length",), target.shape, "int64", vocab_size=int(target.classes[-1]) + 1)
+        return target
+
+
+def _numbers_many_classes(values: NDArray[Any], ignored: int, most_classes: int) -> bool:
+    """Whether these are many integers from 0 or 1 up, with no gap and none far rarer than the rest, unlike counts."""
+    if values.dtype.kind not in "iu" or values.size != len(values):
+        return False
+    labels, counts = np.unique(values[values != ignored], return_counts=True)
+    if not MOST_INFERRED_CLASSES < len(labels) <= most_classes:
+        return False
+    has_no_gap = labels[0] in (0, 1) and labels[-1] - labels[0] == len(labels) - 1
+    return bool(has_no_gap and counts.min() >= max(2, counts.mean() / 10))
 
 
 def _as_split(part: _Part, schema: Schema) -> ArraySplit:
-    assert schema.target
     inputs = _check_inputs(part.inputs, schema, part.where)
+    if schema.target is None:
+        return ArraySplit(inputs, None)
+    if part.target is None:
+        raise Refused(f"{part.where} has no array of targets, but the training data has.")
     return ArraySplit(inputs, encode_target(part.target, schema.target, part.where))
+
+
+def _digest_rows(split: ArraySplit) -> Digests:
+    if split.has_target:
+        return digest_rows(split.arrays[:-1], split.arrays[-1])
+    return digest_rows(split.arrays, np.zeros(len(split.arrays[0]), np.float32))
+
+
+def _weights(train: _Part, name: str) -> NDArray[Any]:
+    """`name` is an array beside the others, or an npy file."""
+    weights = train.others[name] if name in train.others else array_files.read_weights(name)
+    if weights is None:
+        hint = suggest(name, [*train.others, "balanced"])
+        raise Refused(f"data.weights: {train.where} has no array {name!r}. {hint}")
+    return checked_weights(weights, name, len(train))
 
 
 def _check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -> dict[str, NDArray[Any]]:
@@ -150,8 +224,12 @@ def _check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -
     for array, (name, field) in zip(inputs.values(), schema.inputs.items(), strict=True):
         if array.dtype.kind not in "fiub" or array.size == 0:
             raise Refused(f"{where}: {name} must hold numbers, but it is {array.dtype} {list(array.shape)}.")
-        checked[name] = array[:, None] if (1, *array.shape[1:]) == field.shape else array
-        checked[name] = array[:, 0] if (array.shape[1:], field.shape) == ((1,), ()) else checked[name]
+        if (1, *array.shape[1:]) == field.shape or (array.ndim == 1 and field.shape):
+            checked[name] = array[:, None]
+        elif (array.shape[1:], field.shape) == ((1,), ()):
+            checked[name] = array[:, 0]
+        else:
+            checked[name] = array
         found = _describe_input(checked[name])
         same_type = found.divisor == field.divisor and (field.dtype == "float32" or found.dtype == field.dtype)
         if not same_type or not field.admits(found.shape):
@@ -167,11 +245,12 @@ def _check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -
 def _named(
     arrays: dict[str, NDArray[Any]], name: str | None, usual: Sequence[str], key: str, where: str
 ) -> NDArray[Any]:
+    """The array called `name` or, if that is None, the one with the first of the `usual` names."""
     if name is not None:
         if name not in arrays:
             raise Refused(f"{key}: {where} has no array {name!r}. {suggest(name, arrays)}")
         return arrays[name]
-    by_lower_case = {each.lower(): array for each, array in arrays.items()}
+    by_lower_case = {known.lower(): array for known, array in arrays.items()}
     for candidate in usual:
         if candidate in by_lower_case:
             return by_lower_case[candidate]
@@ -200,18 +279,19 @@ def _check_finite(array: NDArray[Any], name: str, where: str) -> None:
 
 
 def _with_vocabularies(fields: dict[str, Field], parts: list[_Part]) -> dict[str, Field]:
-    """Whole numbers from zero up may be tokens, and an embedding needs a row for each that any split holds."""
+    """The fields with their `vocab_size`. Integers from 0 up may be tokens, which an embedding needs a row for."""
 
     def vocab_size(name: str) -> int | None:
         if fields[name].dtype != "int64":
             return None
-        ranges = np.array([(each.min(), each.max()) for part in parts for each in cache.in_pieces(part.inputs[name])])
+        pieces = (piece for part in parts for piece in cache.in_pieces(part.inputs[name]))
+        ranges = np.array([(piece.min(), piece.max()) for piece in pieces])
         return int(ranges.max()) + 1 if ranges.min() >= 0 else None
 
     return {name: replace(field, vocab_size=vocab_size(name)) for name, field in fields.items()}
 
 
 def _integers_as_floats(schema: Schema) -> Schema | None:
-    """Whole numbers are tokens to an embedding, but counts to a linear layer."""
+    """The schema with floats for inputs, if it differs. Integers are tokens to an embedding, but counts to an MLP."""
     inputs = {name: replace(field, dtype="float32") for name, field in schema.inputs.items()}
     return None if inputs == schema.inputs else replace(schema, inputs=inputs)

@@ -1,0 +1,226 @@
+"""Look at a user's dataset, to learn its schema and how it is best read."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainer.data.batch import Batch, Padded, leaves
+from trainer.data.encoders.targets import MAX_CLASSES, MOST_INFERRED_CLASSES, describe_target
+from trainer.data.loading.datasets import DatasetSplit, Samples
+from trainer.data.loading.indexed import IndexedSplit
+from trainer.data.loading.owned import OwnGenerators
+from trainer.data.loading.samples import named_inputs
+from trainer.data.source import Request
+from trainer.errors import Refused
+from trainer.schema import Field, Schema, name_dims
+from trainer.seeding import seed_everything
+
+# Stored runs hold a digest of the probed samples, so the first two numbers cannot change.
+_PROBED, _REREAD, _LABELS_AT_ONCE = 128, 16, 256
+_PROBED_BATCHES, _REREAD_BATCHES = 8, 2
+
+
+@dataclass
+class Findings:
+    """What a look at one dataset showed."""
+
+    digest: str  # of the probed samples; empty if they differ from one reading to the next
+    seconds: float  # that an item takes to read; 0 for a stream
+    reads_files: bool
+    draws: bool  # from the global generators
+    makes_generators: bool
+
+
+def look_at(split: DatasetSplit, seed: int) -> tuple[list[Batch], Findings]:
+    """Some samples, as one batch or as the ready batches they came in, and what reading them showed."""
+    probed, reread = (_PROBED_BATCHES, _REREAD_BATCHES) if split.collator.batched else (_PROBED, _REREAD)
+    owner = (split.dataset, split.collator.function)
+    generators, reads = OwnGenerators(owner).generators, _count_of_reads()
+    if isinstance(split, IndexedSplit):
+        samples, seconds = _timed_probe(split, probed, seed)
+    else:
+        samples, seconds = split.probe(probed, seed), 0.0
+    reads_files = reads is None or _count_of_reads() != reads + _reads_to_count_reads()
+    batches = _collated(split, samples, seed)
+    repeats = _digest(_probe(split, reread, seed)) == _digest(_probe(split, reread, seed))
+    makes_generators = list(map(id, OwnGenerators(owner).generators)) != list(map(id, generators))
+    draws = isinstance(split, IndexedSplit) and split.draws
+    return batches, Findings(_digest(batches) if repeats else "", seconds, reads_files, draws, makes_generators)
+
+
+def _timed_probe(split: IndexedSplit, count: int, seed: int) -> tuple[Samples, float]:
+    """Samples, and the mean seconds for one. The slowest few are left out: they pay for imports and first opens."""
+    indices, samples, seconds = split.spread(count), [], []
+    # In groups, since each fetch has a fixed cost.
+    for group in np.array_split(indices, min(len(indices), 16)) if indices else ():
+        began = time.perf_counter()
+        samples += split.fetch(group.tolist(), seed, 0)
+        seconds.append((time.perf_counter() - began) / len(group))
+    usual = sorted(seconds)[: max(1, len(seconds) * 3 // 4)]
+    return (samples, indices), sum(usual) / max(1, len(usual))
+
+
+def _count_of_reads() -> int | None:
+    """How many reads this process has asked of the operating system, where that tells."""
+    try:
+        return psutil.Process().io_counters().read_count
+    except (AttributeError, OSError, psutil.Error):
+        return None
+
+
+def _reads_to_count_reads() -> int:
+    first, second = _count_of_reads(), _count_of_reads()
+    return (second or 0) - (first or 0) or -1  # a counter that stands still tells nothing
+
+
+def _probe(split: DatasetSplit, count: int, seed: int) -> list[Batch]:
+    return _collated(split, split.probe(count, seed), seed)
+
+
+def _collated(split: DatasetSplit, probed: Samples, seed: int) -> list[Batch]:
+    samples, indices = probed
+    if not samples:
+        advice = "" if isinstance(split, IndexedSplit) else " Its __iter__ must start afresh each time."
+        raise Refused(f"{split.collator.key} has no samples.{advice}")
+    seed_everything(seed)
+    if split.collator.batched:
+        return [split.collator.collate([item], [index]) for item, index in zip(samples, indices, strict=True)]
+    return [split.collator.collate(samples, indices)]
+
+
+def _digest(batches: list[Batch]) -> str:
+    digest = hashlib.sha256()
+    for leaf in leaves(tuple((batch.input, batch.target) for batch in batches)):
+        if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
+            leaf = leaf.to_sparse().coalesce()
+            digest.update(leaf.indices().numpy(force=True).tobytes())
+            leaf = leaf.values()
+        if isinstance(leaf, Tensor):
+            # Rounded, since another machine may compute the same sample a last bit differently.
+            digest.update((leaf.bfloat16().float() if leaf.is_floating_point() else leaf).numpy(force=True).tobytes())
+    return digest.hexdigest()
+
+
+@dataclass
+class Describer:
+    """Reads the schema off the training dataset."""
+
+    train: DatasetSplit
+    request: Request
+    classes: int | list[str] | None  # as the user declared them
+    variable_length: bool
+    most_classes: int
+
+    def schemas(self, batches: list[Batch]) -> tuple[Schema, Schema | None]:
+        """The schema and, where many whole numbers were taken for classes, the one that takes them for values."""
+        first, *others = batches
+        values = named_inputs(first.input)
+        inputs = {name: self._input(value) for name, value in values.items()}
+        if self.train.collator.function and not self.train.collator.batched:  # it may pad, as other batches would show
+            others = [batch for count in (2, _REREAD) for batch in _probe(self.train, count, self.request.seed)]
+        for batch in others:
+            found = named_inputs(batch.input)
+            inputs = {name: _loosened(field, found.get(name)) for name, field in inputs.items()}
+        call: Any = "keyword" if isinstance(first.input, Mapping) else "single" if "input" in values else "positional"
+        target = self._target(batches)
+        for batch in batches[1:]:
+            target = target and _loosened(target, batch.target)
+        schema = Schema(inputs, target, call)
+        if not (target and self._is_guess(target)):
+            return schema, None
+        return schema, replace(schema, target=Field(target.dims, target.shape, "float32"))
+
+    def _is_guess(self, target: Field) -> bool:
+        classes = target.classes or ()
+        has_many_numbers = len(classes) > MOST_INFERRED_CLASSES and isinstance(classes[0], int)
+        is_declared = self._declared_classes() or target.multi_label
+        return self.request.target_kind == "infer" and has_many_numbers and not is_declared
+
+    def _input(self, value: Any) -> Field:
+        if not isinstance(value, Tensor | Padded):
+            return Field((), (), type(value[0] if isinstance(value, list) else value).__name__)
+        tensor = value.values if isinstance(value, Padded) else value
+        shape = self._shape(value)
+        dtype = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
+        is_image = len(shape) == 3 and shape[0] in (1, 3, 4)
+        return Field(name_dims(shape, is_image), shape, dtype)
+
+    def _shape(self, value: Tensor | Padded) -> tuple[int | None, ...]:
+        shape = tuple((value.values if isinstance(value, Padded) else value).shape[1:])
+        return (None, *shape[1:]) if isinstance(value, Padded) or (self.variable_length and shape) else shape
+
+    def _target(self, batches: list[Batch]) -> Field | None:
+        key, ignored, target = self.train.collator.key, self.request.ignore_index, batches[0].target
+        kind = "classes" if self.request.target_kind == "tokens" else self.request.target_kind
+        if target is None and kind not in ("raw", "unused"):
+            raise Refused(
+                f"{key} gives samples with no target, and this task needs (input, target). data.collate can name a "
+                "function that makes that of a list of samples. task=model_loss, task=reconstruction and a task of "
+                "your own need no target."
+            )
+        if _labels(target) is None:
+            return None
+        values = np.concatenate([_labels(batch.target).ravel() for batch in batches])  # type: ignore[union-attr]
+        shape = () if isinstance(target, list) else self._shape(target)
+        dims = name_dims(shape, image=False)
+        if (classes := self._declared_classes()) and kind != "values" and values.dtype.kind != "f":
+            return Field(dims, shape, "int64", classes, ignore_index=ignored)
+        may_be_labels = kind not in ("values", "raw") and values.dtype.kind == "f" and len(shape) == 1
+        if may_be_labels and (shape[0] or 0) > 1 and np.isin(values, (0, 1)).all():
+            return Field(("labels",), shape, "float32", tuple(range(shape[0] or 0)), multi_label=True)
+        if values.dtype.kind == "U":
+            return describe_target(values if kind == "values" else self._every_label(), shape, kind, key)
+        field = describe_target(values, shape, kind, key, ignored)
+        # To torch's losses an integer is a class, however many there are.
+        is_integer = kind == "infer" and values.dtype.kind in "iu"
+        if not (field.classes or (is_integer and MOST_INFERRED_CLASSES < len(np.unique(values)) <= self.most_classes)):
+            return field
+        labels = self._every_label() if self.request.needs_classes else values
+        labels = labels[labels != ignored] if (labels != ignored).any() else labels[:0]
+        lowest, highest = int(labels.min(initial=MAX_CLASSES)), int(labels.max(initial=0))
+        if lowest < 0 or highest >= MAX_CLASSES:
+            if kind == "infer":
+                return Field(dims, shape, "float32")
+            raise Refused(f"{key}: class labels must run from 0 up, but go from {lowest} to {highest}.")
+        if not field.classes and self.request.needs_classes and (lowest > 1 or 2 * len(labels) < highest):
+            return field  # all the labels were seen, and they do not number classes
+        classes = tuple(range(highest + 1))
+        return Field(dims, shape, "int64", classes, classes_complete=self.request.needs_classes, ignore_index=ignored)
+
+    def _declared_classes(self) -> tuple[int | str, ...] | None:
+        declared = self.classes or getattr(self.train.dataset, "classes", None)
+        if isinstance(declared, int):
+            return tuple(range(declared))
+        return tuple(map(str, declared)) if isinstance(declared, list | tuple) else None
+
+    def _every_label(self) -> NDArray[Any]:
+        """The distinct labels of the whole dataset, or of the start of a stream."""
+        groups = self.train.scan(1 if self.train.collator.batched else _LABELS_AT_ONCE, self.request.seed)
+        found = [_labels(self.train.collator.targets(*group)) for group in groups]
+        return np.unique(np.concatenate(found))
+
+
+def _loosened(field: Field, value: Any) -> Field:
+    """The field with a first dimension of any length, if this batch of it has another."""
+    shape = getattr(value, "shape", ())[1:]
+    if not shape or field.is_variable or field.admits(shape) or shape[1:] != field.shape[1:]:
+        return field
+    return replace(field, dims=("length", *field.dims[1:]), shape=(None, *field.shape[1:]), comes_padded=True)
+
+
+def _labels(target: Any) -> NDArray[Any] | None:
+    """The distinct values in a batch's target; None unless it is one tensor or a list of names."""
+    if isinstance(target, Padded):
+        target = target.values[target.mask]
+    if isinstance(target, Tensor):
+        target = target.to_dense()
+        return np.unique((target.double() if target.is_floating_point() else target).numpy(force=True))
+    return np.unique(target) if isinstance(target, list) and isinstance(target[0], str) else None
