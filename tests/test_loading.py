@@ -176,7 +176,7 @@ def test_bad_arrays_are_refused_by_cause(cli, arrays, expected):
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=6), st.floats(0, 0.45), st.floats(0, 0.45), st.integers(0, 9))
 def test_splits_are_disjoint_stratified_and_leave_every_class_in_training(counts, val, test, seed):
     labels = np.repeat(np.arange(len(counts)), counts)
-    rows = Holdout(val, test, None).random(len(labels), seed, labels.__getitem__)
+    rows = Holdout(val, test, None, seed).random(len(labels), labels.__getitem__)
     assert sorted(np.concatenate(list(rows.values()))) == list(range(len(labels)))
     assert set(labels[rows["train"]]) == set(labels)
     if min(counts) >= 10 and "test" in rows:

@@ -43,12 +43,13 @@ def look_at(split: DatasetSplit, seed: int) -> tuple[list[Batch], Findings]:
     """Some samples, as one batch or as the ready batches they came in, and what reading them showed."""
     probed, reread = (_PROBED_BATCHES, _REREAD_BATCHES) if split.collator.batched else (_PROBED, _REREAD)
     owner = (split.dataset, split.collator.function)
-    generators, reads = OwnGenerators(owner).generators, _count_of_reads()
+    generators = OwnGenerators(owner).generators
+    counter = _ReadCounter()
     if isinstance(split, IndexedSplit):
         samples, seconds = _timed_probe(split, probed, seed)
     else:
         samples, seconds = split.probe(probed, seed), 0.0
-    reads_files = reads is None or _count_of_reads() != reads + _reads_to_count_reads()
+    reads_files = counter.has_read()
     batches = _collated(split, samples, seed)
     repeats = _digest(_probe(split, reread, seed)) == _digest(_probe(split, reread, seed))
     makes_generators = list(map(id, OwnGenerators(owner).generators)) != list(map(id, generators))
@@ -68,17 +69,22 @@ def _timed_probe(split: IndexedSplit, count: int, seed: int) -> tuple[Samples, f
     return (samples, indices), sum(usual) / max(1, len(usual))
 
 
-def _count_of_reads() -> int | None:
-    """How many reads this process has asked of the operating system, where that tells."""
-    try:
-        return psutil.Process().io_counters().read_count
-    except (AttributeError, OSError, psutil.Error):
-        return None
+class _ReadCounter:
+    """Tells whether this process reads any file from now on. Where the system keeps no count, it is taken to."""
 
+    def __init__(self) -> None:
+        self.process = psutil.Process()
+        first, self.start = self._count(), self._count()
+        self.own_reads = self.start - first  # that counting takes
 
-def _reads_to_count_reads() -> int:
-    first, second = _count_of_reads(), _count_of_reads()
-    return (second or 0) - (first or 0) or -1  # a counter that stands still tells nothing
+    def has_read(self) -> bool:
+        return not self.own_reads or self._count() > self.start + self.own_reads
+
+    def _count(self) -> int:
+        try:
+            return self.process.io_counters().read_count
+        except (AttributeError, OSError, psutil.Error):
+            return 0
 
 
 def _probe(split: DatasetSplit, count: int, seed: int) -> list[Batch]:
@@ -204,7 +210,7 @@ class Describer:
     def _every_label(self) -> NDArray[Any]:
         """The distinct labels of the whole dataset, or of the start of a stream."""
         groups = self.train.scan(1 if self.train.collator.batched else _LABELS_AT_ONCE, self.request.seed)
-        found = [_labels(self.train.collator.targets(*group)) for group in groups]
+        found: Any = [_labels(self.train.collator.targets(*group)) for group in groups]
         return np.unique(np.concatenate(found))
 
 

@@ -87,7 +87,7 @@ class Collator:
     def _size(self, inputs: Any, target: Any, index: int) -> int:
         """The number of samples in a ready batch: the length of its target, or else of its first input."""
         for leaf in leaves((target, inputs)):
-            if isinstance(leaf, list) or getattr(leaf, "ndim", 0):
+            if isinstance(leaf, list) or (isinstance(leaf, Tensor) and leaf.ndim):
                 if len(leaf):
                     return len(leaf)
                 break

@@ -44,10 +44,8 @@ class _Reads:
     def _tell(self, key: str, index: int, minutes: float) -> None:
         """Straight to stderr, since a worker or a replica has no other way to the user."""
         frames = traceback.extract_stack(sys._current_frames().get(self.reader))
-        ours = max(
-            (place for place, frame in enumerate(frames) if os.path.dirname(__file__) in frame.filename), default=0
-        )
-        where = "".join(traceback.format_list(frames[ours + 1 :][:8]))
+        ours = [place for place, frame in enumerate(frames) if frame.filename.startswith(os.path.dirname(__file__))]
+        where = "".join(traceback.format_list(frames[max(ours, default=0) + 1 :][:8]))
         message = f"Sample {index} of {key} is still being read after {minutes:.0f} minutes (pid {os.getpid()}):\n"
         with suppress(OSError):
             os.write(2, (message + where).encode())

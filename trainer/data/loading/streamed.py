@@ -134,9 +134,8 @@ class StreamedSplit(DatasetSplit):
         streams = []
         for offset in range(len(marks)):
             reader = (cursor["turn"] + offset) % len(marks)
-            limit = self.limit and _share(
-                self.limit, replicas.size * len(marks), reader * replicas.size + replicas.rank
-            )
+            shard = reader * replicas.size + replicas.rank
+            limit = self.limit and _share(self.limit, replicas.size * len(marks), shard)
             stream = self._read(epoch, marks[reader], batch_size, limit, reader, workers)
             streams.append(prefetch(stream, 2 if workers else 0, process=True))
         with closing(interleave(streams)) as batches:

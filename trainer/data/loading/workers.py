@@ -238,7 +238,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     """Pickle a plain tensor as its own bytes. torch would copy them twice, with all the rest of their storage."""
     is_plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if not is_plain or tensor.requires_grad or not tensor.numel():
-        return tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
+        return tensor.__reduce_ex__(5)
     tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_contiguous():
         tensor = tensor.clone()  # which closes gaps and keeps the order in memory, such as channels last

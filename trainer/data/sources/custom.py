@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.config.build import build, build_function, expect
 from trainer.config.component import Component
@@ -69,7 +69,7 @@ class Custom(Source):
         findings, (schema, other_reading) = forking.without_trace(look)
         if other_reading:
             request.notice("The integer labels are classes, if the model fits that. task=regression makes them values.")
-        fingerprints = {}
+        fingerprints: dict[str, dict[str, str]] = {}
         for name, split in own.items():
             fingerprints |= _fingerprints(components[name], split, findings[name])
             if isinstance(split, IndexedSplit):
@@ -77,9 +77,8 @@ class Custom(Source):
         splits: dict[str, Split] = {**own, **_hold_out(own["train"], set(own), request)}
         if request.config.weights not in (None, "balanced"):
             _attach_weights(splits["train"], str(request.config.weights))
-        return Data(
-            schema, splits, fingerprints | array_files.weights_fingerprint(request.config.weights), other_reading
-        )
+            fingerprints |= array_files.weights_fingerprint(request.config.weights)
+        return Data(schema, splits, fingerprints, other_reading)
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         """Arrays that hold what the dataset would give, if that can be told without a mask."""
@@ -124,10 +123,9 @@ class Custom(Source):
         if _is_indexed(dataset):
             return IndexedSplit(dataset, collator, forking)
         if not (self.batched and isinstance(dataset, Iterable) and not isinstance(dataset, Iterator)):
-            wanted = (
-                "a Dataset with __len__ and __getitem__, an IterableDataset or, with data.batched=true, a DataLoader"
-            )
-            expect(component, dataset, IterableDataset, wanted)
+            wanted = "a Dataset with __len__ and __getitem__, or an IterableDataset"
+            advice = " (a DataLoader needs data.batched=true)" if isinstance(dataset, DataLoader) else ""
+            expect(component, dataset, IterableDataset, wanted + advice)
         return StreamedSplit(dataset, collator, forking, build_dataset if self.sharded else None)
 
 
@@ -156,16 +154,13 @@ def _hold_out(train: DatasetSplit, given: set[str], request: Request) -> dict[st
 def _attach_weights(train: Split, name: str) -> None:
     """`name` is an npy file, or an attribute of the dataset."""
     if not isinstance(train, IndexedSplit) or train.collator.batched:
-        raise Refused(
-            "data.weights: a stream or ready batches can only be `balanced`, since their samples have no index."
-        )
+        raise Refused("data.weights: the samples of a stream or of ready batches have no index, so use `balanced`.")
     weights = array_files.read_weights(name)
     if weights is None and not hasattr(train.dataset, name):
         kind = type(train.dataset).__name__
         raise Refused(f"data.weights: expected `balanced`, an npy file or an attribute of {kind}, got {name!r}.")
-    train.weights = checked_weights(
-        getattr(train.dataset, name) if weights is None else weights, name, len(train.dataset)
-    )
+    weights = getattr(train.dataset, name) if weights is None else weights
+    train.weights = checked_weights(weights, name, len(train.dataset))
 
 
 def _fingerprints(component: Component, split: DatasetSplit, findings: Findings) -> dict[str, dict[str, str]]:
