@@ -44,12 +44,13 @@ def look_at(split: DatasetSplit, seed: int) -> tuple[list[Batch], Findings]:
     probed, reread = (_PROBED_BATCHES, _REREAD_BATCHES) if split.collator.batched else (_PROBED, _REREAD)
     owner = (split.dataset, split.collator.function)
     generators = OwnGenerators(owner).generators
-    counter = _ReadCounter()
     if isinstance(split, IndexedSplit):
+        split.fetch([], seed, 0)  # for what fetching itself reads the first time
+        counter = _ReadCounter()
         samples, seconds = _timed_probe(split, probed, seed)
+        reads_files = counter.has_read()
     else:
-        samples, seconds = split.probe(probed, seed), 0.0
-    reads_files = counter.has_read()
+        samples, seconds, reads_files = split.probe(probed, seed), 0.0, True
     batches = _collated(split, samples, seed)
     repeats = _digest(_probe(split, reread, seed)) == _digest(_probe(split, reread, seed))
     makes_generators = list(map(id, OwnGenerators(owner).generators)) != list(map(id, generators))

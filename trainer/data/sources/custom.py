@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from trainer.config.build import build, build_function, expect
 from trainer.config.component import Component
@@ -59,7 +59,9 @@ class Custom(Source):
         components = files.with_named_splits({"train": self.train, "val": self.val, "test": self.test})
         forking = Forking(required=request.config.workers not in ("auto", 0), notice=request.notice)
         own = {name: self._open(component, forking, request.seed) for name, component in components.items()}
-        forking.possible = survives_fork([(split.dataset, split.collator.function) for split in own.values()])
+        # Tensors in memory are not changed by being read, and workers would only slow them down.
+        if self.collate or not all(type(split.dataset) in (TensorDataset, list) for split in own.values()):
+            forking.possible = survives_fork([(split.dataset, split.collator.function) for split in own.values()])
         describer = Describer(own["train"], request, self.classes, self.variable_length, self.most_classes)
 
         def look() -> tuple[dict[str, Findings], tuple[Schema, Schema | None]]:
