@@ -15,7 +15,7 @@ class Autoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.variational = variational
-        self.encoder = Mlp(input_shape, latent * (1 + variational), hidden)
+        self.encoder = Mlp(input_shape, 2 * latent if variational else latent, hidden)
         self.decoder = Mlp([latent], math.prod(input_shape), hidden[::-1])
 
     def forward(self, inputs: Tensor) -> Tensor | tuple[Tensor, Tensor, Tensor]:
@@ -23,5 +23,7 @@ class Autoencoder(nn.Module):
         if not self.variational:
             return self.decoder(code).reshape(inputs.shape)
         mean, log_variance = code.chunk(2, dim=1)
-        code = mean + torch.randn_like(mean) * (log_variance / 2).exp() if self.training else mean
+        code = mean
+        if self.training:
+            code = mean + torch.randn_like(mean) * (log_variance / 2).exp()
         return self.decoder(code).reshape(inputs.shape), mean, log_variance

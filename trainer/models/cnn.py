@@ -16,23 +16,30 @@ class Cnn(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        depth, *sizes = schema.input.image_shape()
+        in_channels, *sizes = schema.input.image_shape()
         if min(*channels, hidden, 1) < 1:
             raise ValueError("each size must be at least 1")
         self.dims = schema.input.dims
         blocks: list[nn.Module] = []
-        for width in channels:
-            # Pooling comes first, so that the norm and the activation see a quarter of the values.
-            pool = nn.MaxPool2d(2) if min(sizes) > 1 else nn.Identity()
-            blocks += [nn.Conv2d(depth, width, 3, padding=1, bias=False), pool, nn.BatchNorm2d(width), nn.ReLU()]
-            depth, sizes = width, [size // 2 for size in sizes] if min(sizes) > 1 else sizes
+        for out_channels in channels:
+            can_halve = min(sizes) > 1
+            blocks += [
+                nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False),
+                # Pooling comes first, so that the norm and the activation see a quarter of the values.
+                nn.MaxPool2d(2) if can_halve else nn.Identity(),
+                nn.BatchNorm2d(out_channels),
+                nn.ReLU(),
+            ]
+            in_channels = out_channels
+            if can_halve:
+                sizes = [size // 2 for size in sizes]
         if min(sizes) > 4:  # large images would otherwise need a huge hidden layer
             blocks.append(nn.AdaptiveAvgPool2d(4))
             sizes = [4, 4]
         self.blocks = nn.Sequential(*blocks)
         self.head = nn.Sequential(
             nn.Flatten(),
-            nn.Linear(depth * sizes[0] * sizes[1], hidden, bias=False),
+            nn.Linear(in_channels * sizes[0] * sizes[1], hidden, bias=False),
             nn.BatchNorm1d(hidden),
             nn.ReLU(),
             nn.Dropout(dropout),

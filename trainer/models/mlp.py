@@ -17,6 +17,7 @@ class Mlp(nn.Sequential):
         width = math.prod(input_shape)
         layers: list[nn.Module] = []
         for size in hidden:
+            # The place of the dropout is kept either way, so that the weights' names do not depend on it.
             layers += [nn.Linear(width, size), nn.ReLU(), nn.Dropout(dropout) if dropout else nn.Identity()]
             width = size
         super().__init__(*layers, nn.Linear(width, out_features))

@@ -1,4 +1,4 @@
-"""What makes a block, a function or a layer with several inputs one step of a sequence."""
+"""Wrappers that let `model=sequential` use a residual block, a function or a layer with several inputs."""
 
 import inspect
 from collections.abc import Callable
@@ -8,14 +8,20 @@ from torch import Tensor, nn
 
 
 class Residual(nn.Sequential):
+    """Adds its input to the output of its layers."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         return inputs + super().forward(inputs)
 
 
 class Function(nn.Module):
+    """Calls a function on its input. One with a `training` argument, such as dropout, is told the mode."""
+
     def __init__(self, function: Callable[..., Any], values: list[Any], arguments: dict[str, Any]) -> None:
         super().__init__()
-        self.function, self.values, self.arguments = function, values, arguments
+        self.function = function
+        self.values = values  # the positional arguments after the input
+        self.arguments = arguments
         self.takes_mode = "training" in arguments_of(function) and "training" not in arguments
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -29,23 +35,29 @@ class Function(nn.Module):
 class OneInOneOut(nn.Module):
     """Gives a layer the same tensor for each of its inputs, as in self-attention, and keeps its first output."""
 
-    def __init__(self, layer: nn.Module, inputs: int) -> None:
+    def __init__(self, layer: nn.Module, input_count: int) -> None:
         super().__init__()
-        self.layer, self.inputs = layer, inputs
+        self.layer, self.input_count = layer, input_count
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = self.layer(*[inputs] * self.inputs)
+        output = self.layer(*[inputs] * self.input_count)
         return output[0] if isinstance(output, tuple) else output
 
 
 def arguments_of(kind: Any) -> dict[str, inspect.Parameter]:
-    """Named arguments; for the recurrent layers, those that they hand to their base class. A builtin shows none."""
+    """The arguments that a class or function takes by name. A builtin shows none.
+
+    A recurrent layer's own signature is `*args, **kwargs`, so those of its base class are given.
+    """
+    is_recurrent = kind in (nn.RNN, nn.GRU, nn.LSTM)
     try:
-        found = inspect.signature(nn.RNNBase if kind in (nn.RNN, nn.GRU, nn.LSTM) else kind).parameters
+        found = inspect.signature(nn.RNNBase if is_recurrent else kind).parameters
     except ValueError:
         return {}
-    named = {name: each for name, each in found.items() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
-    if kind in (nn.RNN, nn.GRU, nn.LSTM):
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    named = {name: parameter for name, parameter in found.items() if parameter.kind in by_name}
+    if is_recurrent:
         mode = named.pop("mode")
-        named |= {"nonlinearity": mode} if kind is nn.RNN else {}
+        if kind is nn.RNN:
+            named["nonlinearity"] = mode
     return named
