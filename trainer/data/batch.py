@@ -45,19 +45,22 @@ class Batch:
     target: Any  # None for samples that have none
     size: int
     weight: Tensor | None = None  # of each sample in the loss; only in the training split, and with `data.weights`
+    error_scales: Tensor | None = None  # series: [samples, targets, 2], what MASE and `mse` divide an error by
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with `change` applied to each of its tensors."""
         weight = None if self.weight is None else change(self.weight)
-        return Batch(map_tensors(change, self.input), map_tensors(change, self.target), self.size, weight)
+        scales = None if self.error_scales is None else change(self.error_scales)
+        return Batch(map_tensors(change, self.input), map_tensors(change, self.target), self.size, weight, scales)
 
     def rows(self, start: int, stop: int) -> "Batch":
         """The samples from `start` up to `stop`."""
         stop = min(stop, self.size)
         if (start, stop) == (0, self.size):
             return self
-        inputs, target, weight = take_rows((self.input, self.target, self.weight), start, stop, self.size)
-        return Batch(inputs, target, stop - start, weight)
+        fields = (self.input, self.target, self.weight, self.error_scales)
+        inputs, target, weight, scales = take_rows(fields, start, stop, self.size)
+        return Batch(inputs, target, stop - start, weight, scales)
 
     def split(self, size: int | None) -> "list[Batch]":
         """Parts of at most `size` samples; none for an empty batch."""
