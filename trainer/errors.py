@@ -29,6 +29,10 @@ class Unwritable(Failed):
     """The disk is at fault and the run is not, so the run can go on once that is put right."""
 
 
+class NotUploaded(Failed):
+    """The end of a run did not reach its URL. The message says where the local copy is."""
+
+
 def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(set(valid))

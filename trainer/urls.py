@@ -19,6 +19,19 @@ def is_url(text: object) -> bool:
     return isinstance(text, str) and bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", text))
 
 
+def is_glob(name: str) -> bool:
+    return bool(re.search(r"[*?\[]", name))
+
+
+def begin_command() -> None:
+    """Mark this process and its children as one command, which looks at each URL only once."""
+    os.environ["TRAINER_COMMAND"] = os.urandom(8).hex()
+
+
+def command_id() -> str | None:
+    return os.environ.get("TRAINER_COMMAND")
+
+
 def copies_folder() -> Path:
     import platformdirs
 
@@ -38,20 +51,27 @@ def local_path(url: str) -> Path:
     return copies_folder().joinpath(key, *_last_names(url))
 
 
-def copy_of(path: Path) -> tuple[str, Path] | None:
-    """The URL whose copy is or holds this path, and the path of that copy. None for any ordinary path."""
+def copy_of(path: Path) -> tuple[str, Path, Path] | None:
+    """The URL whose copy is or holds this path, that copy, and its folder in the cache. None for an ordinary path."""
     for folder in path.parents:
         if folder.parent.name == "remote" and (url := os.environ.get(_VARIABLE.format(folder.name))):
-            return url, folder.joinpath(*_last_names(url))
+            return url, folder.joinpath(*_last_names(url)), folder
     return None
 
 
 def shown(path: Path) -> str:
     """The path as it is printed and saved: by its URL if it has one, without the password and the query."""
-    url, root = copy_of(path) or ("", None)
-    if root is None or not path.is_relative_to(root):
+    if not (found := copy_of(path)):
         return str(path)
-    return "/".join([public(url), *path.relative_to(root).parts])
+    url, copy, folder = found
+    if path.is_relative_to(copy):
+        return "/".join([public(url), *path.relative_to(copy).parts])
+    return public(url).removesuffix(str(copy.relative_to(folder))) + str(path.relative_to(folder))  # a glob's match
+
+
+def with_urls(text: str) -> str:
+    """A message that names URLs in place of their local copies."""
+    return re.sub(re.escape(str(copies_folder())) + r"/\w+/[^\s:,]*[^\s:,.]", lambda path: shown(Path(path[0])), text)
 
 
 def public(url: str) -> str:
@@ -69,5 +89,5 @@ def scrubbed(text: str, url: str) -> str:
 def _last_names(url: str) -> list[str]:
     first = next(link for link in public(url).split("::") if "://" in link)
     names = [name for name in first.partition("://")[2].split("/") if name not in ("", ".", "..")] or ["root"]
-    patterns = (index for index, name in enumerate(names) if re.search(r"[*?\[]", name))
+    patterns = (index for index, name in enumerate(names) if is_glob(name))
     return names[next(patterns, -1) :]

@@ -9,10 +9,12 @@ import tempfile
 import threading
 import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import nets
 import sets
+import torch
 
 PID = os.getpid()
 
@@ -73,3 +75,19 @@ class Hanging(sets.Points):
                 ctypes.CDLL(None).sleep(600)
             time.sleep(600)
         return super().__getitem__(index)
+
+
+class Held(nets.Mlp):
+    """Waits at the step that the file `hold` names, for as long as it does."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.register_buffer("step", torch.tensor(0))
+
+    def forward(self, x):
+        self.step += self.training
+        with suppress(FileNotFoundError):
+            while self.training and Path("hold").read_text() in ("", str(int(self.step))):
+                Path("held").touch()
+                time.sleep(0.05)
+        return super().forward(x)

@@ -4,10 +4,11 @@ import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer import urls
 from trainer.config import overrides as grammar
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.compose import compose
@@ -22,6 +23,7 @@ class Arguments:
     verb: str
     paths: list[Path]
     overrides: list[Override]
+    outputs: list[Path] = field(default_factory=list)  # what the verb writes, to be uploaded if it is at a URL
 
     @classmethod
     def parse(cls, verb: str, words: Sequence[str]) -> "Arguments":
@@ -29,7 +31,7 @@ class Arguments:
             if word.startswith("-") and not os.path.exists(word):
                 raise Refused(f"There is no option {word}. Settings are written key=value, as in config=mnist.")
         overrides = [grammar.parse(word) for word in words if grammar.is_override(word)]
-        return cls(verb, [Path(word) for word in words if not grammar.is_override(word)], overrides)
+        return cls(verb, [urls.to_path(word) for word in words if not grammar.is_override(word)], overrides)
 
     def at_most(self, paths: int) -> None:
         if len(self.paths) > paths:
@@ -53,8 +55,11 @@ class Arguments:
             raise Refused(f"{key}: {complaint(given, annotation)}") from None
 
     def take_path(self, key: str) -> Path | None:
-        value = self.take(key)
-        return None if value is None else Path(grammar.unescape(str(value))).expanduser()
+        """Where one of the verb's own keys says to write."""
+        if (value := self.take(key)) is None:
+            return None
+        self.outputs.append(urls.to_path(grammar.unescape(str(value))).expanduser())
+        return self.outputs[-1]
 
     def config(self) -> tuple[Config, list[str]]:
         """The config that the overrides compose, and what the user should know about how it came about."""

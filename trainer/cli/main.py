@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from trainer import __version__
+from trainer import __version__, urls
 from trainer.cli.verbs import VERBS
-from trainer.errors import Refused, TrainerError, explain, suggest
+from trainer.errors import NotUploaded, Refused, TrainerError, explain, suggest
 from trainer.processes import exit_now
 from trainer.shutdown import clean_up
 from trainer.signals import Interrupted, interrupt_on_signals
@@ -28,6 +28,7 @@ Exit status: 0 done or paused, 2 config or data refused, 1 run failed, 128 + N s
 
 def run() -> NoReturn:
     interrupt_on_signals()
+    urls.begin_command()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not end the run
     status = main(sys.argv[1:])
@@ -49,7 +50,8 @@ def main(arguments: Sequence[str]) -> int:
 
         if not getattr(error, "told_elsewhere", False):
             heading = "Refused" if isinstance(error, Refused) else "Failed"
-            print(f"{heading}: {harmless(explain(error))}", file=sys.stderr)
+            message = explain(error) if isinstance(error, NotUploaded) else urls.with_urls(explain(error))
+            print(f"{heading}: {harmless(message)}", file=sys.stderr)
         return error.exit_status if isinstance(error, TrainerError) else 1
 
 
@@ -68,8 +70,14 @@ def _dispatch(arguments: Sequence[str]) -> int:
         raise Refused(f"There is no command {name!r}. {hint}")
     from trainer.cli.arguments import Arguments
 
-    module = import_module(f"trainer.cli.{VERBS[name].module}")
-    return getattr(module, f"run_{name}")(Arguments.parse(name, rest))
+    run_verb = getattr(import_module(f"trainer.cli.{VERBS[name].module}"), f"run_{name}")
+    parsed = Arguments.parse(name, rest)
+    if VERBS[name].module == "train":  # these write a URL as they go
+        return run_verb(parsed)
+    from trainer.remote.copies import local_copies
+
+    with local_copies(parsed.paths, parsed.outputs, with_checkpoints=name != "runs"):
+        return run_verb(parsed)
 
 
 def _help(names: list[str]) -> str:

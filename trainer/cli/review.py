@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer import disk
+from trainer import disk, urls
 from trainer.cli.arguments import Arguments
 from trainer.errors import Refused
 from trainer.report.summary import Summary, summarise, table_rows
@@ -31,7 +31,7 @@ def run_report(arguments: Arguments) -> int:
     if not arguments.paths:
         raise Refused("`trainer report` needs the folder of a run or a sweep, or several.")
     first, runs = arguments.paths[0], summarise(_find(arguments.paths, into_sweeps=True))
-    out = out or (first if len(arguments.paths) == 1 else Path()) / "report.html"
+    out = out or (first if len(arguments.paths) == 1 and not urls.copy_of(first) else Path()) / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise Refused(f"out={out}: a report is written to a file that ends in .html.")
     from trainer.report import page

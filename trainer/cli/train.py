@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer.cli.arguments import Arguments, importing
 from trainer.config.settings import Config
 from trainer.errors import Refused
+from trainer.launch.mirror import Mirror
 from trainer.output import survive_closed_output
 from trainer.report.loggers import WithLoggers
 from trainer.report.terminal import Terminal
@@ -17,7 +18,8 @@ from trainer.sweep.plan import Plan
 
 def run_fit(arguments: Arguments) -> int:
     config, notices = arguments.config()
-    return _fit(lambda: config, notices)
+    with Mirror(config.run.dir, config.run.resume, pauses=True) as mirror:
+        return _fit(lambda: config, mirror, notices)
 
 
 def run_resume(arguments: Arguments) -> int:
@@ -25,34 +27,48 @@ def run_resume(arguments: Arguments) -> int:
     if any(override.key in ("config", "run.dir", "run.resume") for override in arguments.overrides):
         raise Refused("`trainer resume DIR` takes its config and folder from DIR: config= and run.dir= do not apply.")
     folder = arguments.paths[0] if arguments.paths else _newest_unfinished()
-    if is_sweep(folder):
-        return _sweep(Plan.load(folder, arguments.overrides))
-    return _fit(lambda: RunFolder(folder).open_config(arguments.overrides))
+    with Mirror(folder, resumes=True, pauses=True) as mirror:
+        with importing():
+            from trainer.runner.distributed import under_torchrun
+
+        if not under_torchrun():  # where the ranks meet first, so that all of them hear of a refusal
+            mirror.wait_until_ready()
+        if is_sweep(folder) and not under_torchrun():
+            return _sweep(Plan.load(folder, arguments.overrides), mirror)
+        return _fit(lambda: RunFolder(folder).open_config(arguments.overrides), mirror)
 
 
 def run_sweep(arguments: Arguments) -> int:
     arguments.at_most(0)
-    return _sweep(Plan.of(arguments.overrides))
+    plan = Plan.of(arguments.overrides)
+    with Mirror(plan.first.run.dir, plan.first.run.resume or bool(plan.options.storage), pauses=True) as mirror:
+        return _sweep(plan, mirror)
 
 
-def _fit(read_config: Callable[[], Config], notices: Sequence[str] = ()) -> int:
+def _fit(read_config: Callable[[], Config], mirror: Mirror, notices: Sequence[str] = ()) -> int:
     survive_closed_output()
     with importing():
         from trainer.launch.fit import fit
 
+    def read_config_when_ready() -> Config:
+        mirror.wait_until_ready()
+        return read_config()
+
     with Terminal() as terminal, WithLoggers(terminal) as observer:
-        for text in notices if os.environ.get("RANK", "0") == "0" else ():
-            terminal.notice(text)
-        result = fit(read_config, observer)
+        if os.environ.get("RANK", "0") == "0":
+            for text in notices:
+                terminal.notice(text)
+        result = mirror.end(fit(read_config_when_ready, observer))
     return 128 + result.signal if result.signal else 0
 
 
-def _sweep(plan: Plan) -> int:
+def _sweep(plan: Plan, mirror: Mirror) -> int:
     survive_closed_output()
     with importing():
         from trainer.sweep.run import run
 
-    result = run(plan)
+    mirror.wait_until_ready()
+    result = mirror.end(run(plan))
     return 128 + result.signal if result.signal else int(result.status == "failed")
 
 

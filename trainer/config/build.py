@@ -9,10 +9,12 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
+from trainer import urls
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.errors import Refused, TrainerError, suggest, user_frames
+from trainer.remote.copies import fetch
 from trainer.schema import SIZE_NAMES
 
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -80,6 +82,8 @@ def checked_arguments(component: Component) -> dict[str, Any]:
             arguments[name] = coerce(value, annotation)
         except Mismatch:
             raise Refused(f"{component.where(name)}: {complaint(value, annotation)}") from None
+        if urls.is_url(value) and isinstance(arguments[name], Path):  # one that takes text gets the URL as it is
+            fetch(arguments[name])
         if name in wanted and type(wanted[name].default) is int and isinstance(value, float) and value.is_integer():
             arguments[name] = int(value) if wanted[name].annotation is Parameter.empty else arguments[name]
     return arguments

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from trainer import urls
 from trainer.config.component import Component
 from trainer.errors import suggest
 
@@ -120,6 +121,8 @@ def _coerce_scalar(value: Any, kind: type) -> Any:
         return float(value)
     if kind is str and (isinstance(value, str) or (is_number and isinstance(value, int))):
         return str(value)
+    if kind is Path and urls.is_url(value):
+        return urls.local_path(str(value))
     if kind is Path and (isinstance(value, str | Path) or is_number) and value != "":
         return Path(os.path.abspath(os.path.expanduser(str(value))))
     raise Mismatch

@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from trainer import urls
 from trainer.config import files
 from trainer.config.component import Component
 from trainer.config.compose import compose
@@ -84,4 +85,4 @@ def _plain(value: Any) -> Any:
         return {name: _plain(child) for name, child in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(child) for child in value]
-    return str(value) if isinstance(value, Path) else value
+    return urls.shown(value) if isinstance(value, Path) else value

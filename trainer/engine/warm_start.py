@@ -11,12 +11,14 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from trainer import urls
 from trainer.config.options import option_name
 from trainer.config.settings import Config, DataConfig
 from trainer.data import seen_rows
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.source import Data
 from trainer.errors import Refused, abridge
+from trainer.remote.copies import fetch
 from trainer.schema import Schema
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.folder import RunFolder
@@ -52,14 +54,14 @@ def start_from_weights(model: nn.Module, config: Config, data: Data, notice: Not
     """Load `model.weights`, and say so if they may have been trained on the rows that will score them."""
     source = config.model.weights
     assert source
-    _load_weights(model, source, data.schema, notice)
+    _load_weights(model, fetch(source), data.schema, notice)
     is_followed = data.seen and data.seen.earlier_file
     if len(data.splits) > 1 and not is_followed and not _has_same_splits(RunFolder(source), config.data, data):
         notice(f"Which samples {source} was trained on is not known. If any are held out here, the scores flatter it.")
 
 
 def _run_of_same_source(path: Path | str | None, data: DataConfig) -> RunFolder | None:
-    if not path or not (run := RunFolder(Path(path))).holds_run():
+    if not path or not (run := RunFolder(fetch(urls.to_path(path), missing_ok=True))).holds_run():
         return None
     return run if run.stored_config().option("data") == option_name(data.component.target) else None
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from trainer import urls
 from trainer.config.settings import Config
 from trainer.engine.events import Observer
 from trainer.engine.replica import mark_failed, train
@@ -48,6 +49,8 @@ def _join_torchrun(read_config: Callable[[], Config], observer: Observer) -> Res
         try:
             config = read_config()
             newest = max(Checkpoints(config.run.dir).steps(), default=0) if config.run.dir else 0
+            if config.run.dir and urls.copy_of(config.run.dir) and group.rank > 0:
+                newest = -1  # rank 0 holds the URL, and a copy on another machine is an old one
         except Refused as refusal:
             config, newest = refusal, -1
         standings = group.all_gather_object(newest)

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trainer import urls
+
 FORMULA, NUMBER = r"^(\s*[=+@-]|[\t\r])", r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
 
 
@@ -34,7 +36,8 @@ def in_notebook() -> bool:
 
 def harmless(text: object) -> str:
     """The text with control characters spelt out, so that a file's content cannot drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+    text = urls.shown(text) if isinstance(text, Path) else str(text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def as_text_cell(value: Any) -> Any:
@@ -91,7 +94,9 @@ def duration(seconds: float) -> str:
 
 
 def short(path: Path) -> str:
-    """The path relative to the working directory, if it lies within that."""
+    """The path relative to the working directory, if it lies within that; or the URL that it stands for."""
+    if urls.copy_of(path):
+        return urls.shown(path)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
 
 

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-import psutil
-
 from trainer.config.settings import RunnerConfig
-from trainer.processes import cores
+from trainer.processes import available_memory, cores
 from trainer.runner.choices import choose
 from trainer.sweep.plan import Plan
 from trainer.sweep.preflight import Findings
@@ -29,7 +27,7 @@ def seats(plan: Plan, findings: Findings) -> list[RunnerConfig]:
     else:
         count = cores() // (threads * replicas) if machine.device == "cpu" else options.per_gpu
         count = len(teams) * min(count, findings.fit_on_gpu or 1) if teams else count
-        count = max(1, min(count, int(psutil.virtual_memory().available / (_HEADROOM * findings.memory * replicas))))
+        count = max(1, min(count, int(available_memory() / (_HEADROOM * findings.memory * replicas))))
     devices = [teams[seat % len(teams)] if teams else machine.device for seat in range(count)]
     return [RunnerConfig(device, replicas, threads) for device in devices]
 

@@ -14,6 +14,7 @@ from trainer import disk
 from trainer.config.settings import PATH_KEYS, DataConfig
 from trainer.data import cache
 from trainer.errors import Failed, Refused, abridge, suggest
+from trainer.remote.copies import fetch
 
 TABLE_SUFFIXES = ".csv .tsv .tab .data .parquet .pq .jsonl .ndjson .xlsx .xlsm .xls .ods".split()
 SPLIT_WORDS = {
@@ -49,7 +50,7 @@ def with_named_splits(given: Mapping[str, Any]) -> dict[str, Any]:
 def expand(paths: Sequence[Path], where: str) -> list[Path]:
     """The files and folders that these paths name. One that exists stands for itself; any other is a glob."""
     found: list[Path] = []
-    for path in paths:
+    for path in map(fetch, paths):
         matches = [path] if os.path.exists(path) else _glob(path)
         if not matches:
             beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
