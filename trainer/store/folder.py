@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -19,9 +19,11 @@ from trainer.config.imports import own_targets
 from trainer.config.overrides import Override
 from trainer.config.saved import from_saved, to_yaml
 from trainer.config.settings import Config
-from trainer.data.encoders.encoder import Encoder, restore
 from trainer.errors import Refused, Unwritable, abridge
 from trainer.store import migrate, trust
+
+if TYPE_CHECKING:
+    from trainer.data.encoders.encoder import Encoder
 
 FORMAT = 3
 RUNS = Path("runs")
@@ -64,8 +66,10 @@ class RunFolder:
         except (LookupError, TypeError):
             raise Refused(f"{self.record_file} is damaged.") from None
 
-    def encoder(self) -> Encoder | None:
+    def encoder(self) -> "Encoder | None":
         """What `preprocessing.json` holds, or None if the run fitted nothing."""
+        from trainer.data.encoders.encoder import restore  # it imports torch, which listing runs must not wait for
+
         file, record = self.preprocessing_file, self.record()
         if not file.exists():
             return None
@@ -98,7 +102,7 @@ class RunFolder:
         config = replace(config, run=replace(config.run, dir=self.path.absolute(), resume=True))
         return vouched(config, self.config_file, self.record().signatures, overrides)
 
-    def write(self, config: Config, record: Record, encoder: Encoder | None) -> None:
+    def write(self, config: Config, record: Record, encoder: "Encoder | None") -> None:
         text = to_yaml(config)
         # The record goes first and keeps the last signature too, so a kill between the two files loses nothing.
         record.signatures = [*record.signatures[-1:], *filter(None, [trust.sign(text)])]
