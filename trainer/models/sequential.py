@@ -1,3 +1,5 @@
+"""`model=sequential`: layers that the config lists, sized by passing a sample through them."""
+
 import inspect
 from typing import Any
 
@@ -6,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.errors import Refused, suggest
+from trainer.models.padded_layers import run_padded, trace_lengths
 from trainer.models.wrappers import Function, OneInOneOut, Residual, arguments_of
 from trainer.schema import Schema
 
@@ -15,15 +18,14 @@ _SIZES = dict.fromkeys(_BY_LAST, -1) | dict.fromkeys(("in_channels", "num_featur
 _OUTPUTS = ("out_features", "out_channels")
 _SHAPING = ("mean", "sum", "amax", "select", "permute", "transpose", "flatten", "unflatten", "squeeze", "unsqueeze")
 _FUNCTIONS = {
-    name: each
-    for name, each in vars(functional).items()
-    if name.islower() and name[0] != "_" and inspect.isroutine(each)
+    name: function
+    for name, function in vars(functional).items()
+    if name.islower() and name[0] != "_" and inspect.isroutine(function)
+    if "torch_function" not in name and name != "boolean_dispatch"
 }
-_KNOWN: dict[str, Any] = {
-    **{name: getattr(torch, name) for name in _SHAPING},
-    **{name: each for name, each in _FUNCTIONS.items() if "torch_function" not in name and name != "boolean_dispatch"},
-    **{name: each for name, each in vars(nn).items() if isinstance(each, type) and issubclass(each, nn.Module)},
-}
+_CLASSES = {name: kind for name, kind in vars(nn).items() if isinstance(kind, type) and issubclass(kind, nn.Module)}
+_KNOWN: dict[str, Any] = {**{name: getattr(torch, name) for name in _SHAPING}, **_FUNCTIONS, **_CLASSES}
+_SAMPLE_LENGTH = 16  # where lengths vary
 _MOST_LAYERS = 10_000
 
 
@@ -32,9 +34,23 @@ class Sequential(nn.Sequential):
 
     def __init__(self, schema: Schema, layers: list[Any], out_features: int | None = None) -> None:
         field = schema.input
-        sample = torch.zeros(2, *(size or 16 for size in field.shape), dtype=getattr(torch, field.dtype))
-        builder = _Builder(field.vocab_size, out_features)
-        super().__init__(*builder.build(layers, sample, "model.layers")[0])
+        sample = torch.zeros(2, *(size or _SAMPLE_LENGTH for size in field.shape), dtype=getattr(torch, field.dtype))
+        built, _ = _Builder(field.vocab_size, out_features).build(layers, sample, "model.layers")
+        super().__init__(*built)
+        if field.has_mask:
+            try:
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    trace_lengths(self.eval(), sample, torch.cat([sample] * 4, dim=1))
+            except (RuntimeError, ValueError, AssertionError) as error:
+                advice = "Pool over the length first, as `mean: 1` does."
+                raise Refused(
+                    f"model.layers take one length only, but the input is {field}. {advice}\n{error}"
+                ) from None
+            self.train()
+
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`mask` is true at the real steps of padded sequences."""
+        return super().forward(inputs) if mask is None else run_padded(self, inputs, mask.sum(1))[0]
 
 
 class _Builder:
@@ -84,8 +100,8 @@ class _Builder:
         short = str(name).removeprefix("torch.").removeprefix("nn.").removeprefix("functional.").removeprefix("F.")
         if short not in _KNOWN:
             raise Refused(f"{key}: torch has no layer {name!r}. {suggest(short, [*_KNOWN, 'residual', 'repeat'])}")
-        kind, named = _KNOWN[short], given if isinstance(given, dict) else {}
-        values = [] if given is None or named is given else given if isinstance(given, list) else [given]
+        kind = _KNOWN[short]
+        values, named = _positional_and_named(given)
         if isinstance(kind, type):
             return kind(**self._arguments(kind, values, named, sample, key))
         return Function(kind, values, named)
@@ -93,7 +109,7 @@ class _Builder:
     def _arguments(
         self, kind: type, values: list[Any], given: dict[str, Any], sample: Tensor, key: str
     ) -> dict[str, Any]:
-        """`values` go, in order, to the arguments that the input does not settle."""
+        """The arguments to build a layer with. `values` go, in order, to those that the input does not settle."""
         wanted = arguments_of(kind)
         inferred = {name: sample.shape[axis] for name, axis in _SIZES.items() if name in wanted}
         inferred |= {"batch_first": True} if "batch_first" in wanted else {}
@@ -104,13 +120,27 @@ class _Builder:
         for name in given.keys() - wanted.keys():
             raise Refused(f"{key}: {kind.__name__} takes no argument {name!r}. {suggest(name, wanted)}")
         # A value may name an inferred size: `groups: in_channels` makes a convolution depthwise.
-        given = {name: inferred.get(each, each) if isinstance(each, str) else each for name, each in given.items()}
-        return {name: each for name, each in self.offered.items() if name in wanted and each} | inferred | given
+        given |= {
+            name: inferred[value] for name, value in given.items() if isinstance(value, str) and value in inferred
+        }
+        from_the_data = {name: size for name, size in self.offered.items() if name in wanted and size}
+        return from_the_data | inferred | given
+
+
+def _positional_and_named(given: Any) -> tuple[list[Any], dict[str, Any]]:
+    """What follows a layer's name: nothing, one value, a list of them, or a mapping."""
+    if isinstance(given, dict):
+        return [], given
+    if isinstance(given, list):
+        return given, {}
+    return [] if given is None else [given], {}
 
 
 def _fitted(layer: nn.Module, sample: Tensor) -> tuple[nn.Module, Tensor]:
-    forward = inspect.signature(layer.forward).parameters.values()
-    inputs = sum(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in forward)
+    """The layer, wrapped if it takes or gives several tensors, and its output for the sample."""
+    parameters = inspect.signature(layer.forward).parameters.values()
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    inputs = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in required)
     with torch.no_grad():
         output = layer.eval()(*[sample.clone()] * inputs)
     layer.train()
