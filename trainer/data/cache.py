@@ -1,6 +1,7 @@
 """Decoded data, kept on disk and memory-mapped, so that runs and trials decode once and share the pages."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import mmap
@@ -8,20 +9,24 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import platformdirs
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from trainer import disk
+from trainer.config.coerce import Bytes, Mismatch, coerce, complaint
+from trainer.errors import Refused
 
 Arrays = dict[str, NDArray[Any]]
 VERSION = 2
+_USUAL_LIMIT = "20GB"
+_MOST_DIGESTS = 10_000  # of files, remembered beside the entries
 
 
 @dataclass
@@ -52,13 +57,29 @@ def folder() -> Path:
     return Path(os.environ.get("TRAINER_CACHE") or platformdirs.user_cache_dir("trainer"))
 
 
+def limit() -> int:
+    """The bytes above which entries are evicted."""
+    text = os.environ.get("TRAINER_CACHE_LIMIT") or _USUAL_LIMIT
+    try:
+        return int(coerce(text, Bytes))
+    except Mismatch:
+        raise Refused(f"TRAINER_CACHE_LIMIT: {complaint(text, Bytes)}") from None
+
+
 def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any]) -> Entry:
-    """What `decode` writes. A source's `name` and `options` keep one entry, replaced when its `content` changes."""
+    """What `decode` writes, from the cache if it is there.
+
+    A source's `name` and `options` keep one entry, which is replaced when its `content` changes.
+    """
+    most_bytes = limit()
     key = hashlib.sha256(json.dumps([VERSION, name, options], default=str).encode()).hexdigest()[:24]
     with disk.writing(folder(), "TRAINER_CACHE moves the cache."):
         try:
             with _locked(folder() / f"entry-{key}") as path:
-                return _open(path, content) or _store(path, name, content, decode)
+                if not (entry := _open(path, content)):
+                    entry = _store(path, name, content, decode)
+                    _evict(most_bytes)
+                return entry
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
                 raise
@@ -69,12 +90,11 @@ def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any
 def entries() -> list[tuple[str, int]]:
     """The name and size in bytes of each entry."""
     found = [path.parent for path in sorted(folder().glob("entry-*/index.json"))]
-    sizes = [sum(file.stat().st_size for file in path.iterdir()) for path in found]
-    return [(disk.read_json(path / "index.json")["name"], size) for path, size in zip(found, sizes, strict=True)]
+    return [(disk.read_json(path / "index.json")["name"], _size(path)) for path in found]
 
 
 def clear() -> None:
-    """Safe beside running jobs, which keep what they have mapped."""
+    """Remove every entry. That is safe beside running jobs, which keep what they have mapped."""
     for lock in folder().glob("entry-*.lock"):
         with _locked(lock.with_suffix("")) as path:
             _remove(path)
@@ -105,7 +125,7 @@ def in_pieces(array: NDArray[Any], rows: NDArray[np.integer] | None = None) -> I
 
 
 def sparingly(gather: Callable[[Any], NDArray[Any]], arrays: Collection[NDArray[Any]]) -> Callable[[Any], NDArray[Any]]:
-    """`gather`, for sorted rows that lie all over these arrays, without mapping all of the arrays at once."""
+    """Wrap `gather` so that rows from all over these arrays do not map all of the arrays at once. Rows are sorted."""
 
     def piece_by_piece(rows: NDArray[np.integer]) -> NDArray[Any]:
         pieces = []
@@ -124,16 +144,62 @@ def _locked(path: Path) -> Iterator[Path]:
         yield path
 
 
+def _evict(most_bytes: int) -> None:
+    """Remove the entries that were used longest ago until the cache is within its limit, or all left are in use."""
+    paths = [path for path in folder().glob("entry-*") if path.suffix != ".lock"]  # with what a kill left half written
+    sizes = {path: _size(path) for path in paths}
+    excess = sum(sizes.values()) - most_bytes
+    for path in sorted(paths, key=_last_use):
+        if excess > 0 and _remove_if_idle(path.with_suffix("")):
+            excess -= sizes[path]
+    digests = list(folder().glob("digests/*"))
+    if len(digests) > _MOST_DIGESTS:
+        for path in sorted(digests, key=_last_use)[:-_MOST_DIGESTS]:
+            path.unlink(missing_ok=True)
+
+
+def _remove_if_idle(path: Path) -> bool:
+    """Remove an entry unless a process is writing it, opening it, or has one of its arrays mapped."""
+    with suppress(Timeout, OSError), FileLock(path.with_suffix(".lock"), timeout=0), ExitStack() as files:
+        for array in path.glob("*.bin"):
+            fcntl.flock(files.enter_context(array.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _remove(path)
+        return True
+    return False
+
+
+def _size(path: Path) -> int:
+    try:
+        return sum(file.stat().st_size for file in path.iterdir())
+    except OSError:  # another process has just removed it
+        return 0
+
+
+def _last_use(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
 def _open(path: Path, content: str) -> Entry | None:
+    """The entry, if it is whole and of this content. Opening it counts as a use."""
+
     def mapped(file: str, dtype: str, shape: list[int]) -> NDArray[Any]:
         if not all(shape):
             return np.empty(shape, dtype)
-        return np.asarray(np.memmap(path / file, dtype, "c", shape=tuple(shape)))
+        with (path / file).open("rb") as opened:
+            # The mapping keeps the file open, and with it this sign of being in use, until the array is dropped.
+            with suppress(OSError):
+                fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return np.asarray(np.memmap(opened, dtype, "c", shape=tuple(shape)))
 
     try:
         index = json.loads((path / "index.json").read_bytes())
         if index["content"] != content:
             return None
+        with suppress(OSError):
+            os.utime(path)
         return Entry({name: mapped(**array) for name, array in index["arrays"].items()}, index["notes"])
     except (OSError, ValueError):
         return None
