@@ -6,12 +6,14 @@ and stops its workers when the stream is closed.
 
 import random
 import reprlib
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import count, cycle, islice
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, islice
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,11 +53,12 @@ def pmap(
             failures.append(error)
 
     with _opened(items) as source:
-        numbered, ahead = numbered_until_failure(source), ahead or 2 * workers
+        numbered = numbered_until_failure(source)
         if workers == 0:
             yield from map(apply, numbered)
         else:
-            yield from (worker_processes.mapped if processes else _on_threads)(apply, numbered, workers, ahead)
+            on_pool = worker_processes.mapped if processes else _on_threads
+            yield from on_pool(apply, numbered, workers, ahead or 2 * workers)
     if failures:
         raise failures[0]
 
@@ -67,15 +70,8 @@ def prefetch(stream: Iterable[T], ahead: int = 2, process: bool = False) -> Stre
     elif process:
         yield from worker_processes.streamed(stream, ahead)
     else:
-        ended, end = threading.Event(), object()
-
-        def advance(_: int) -> Any:
-            return end if ended.is_set() else next(source, end)
-
-        with _opened(stream) as source, closing(_on_threads(advance, count(), 1, ahead)) as results:
-            while (item := next(results)) is not end:
-                yield item
-            ended.set()
+        with _opened(stream) as source:
+            yield from _on_one_thread(source, ahead)
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -84,14 +80,14 @@ def collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, torch.Tensor):
         with suppress(RuntimeError, TypeError):  # from shapes or types that differ
             return torch.stack(list(samples))
+    if isinstance(first, tuple):
+        return like(first, [collate(column) for column in zip(*samples, strict=True)])
+    if isinstance(first, int | float | np.number | np.bool_):
+        return _collate_numbers(samples)
     if isinstance(first, Mapping):
         if any(sample.keys() != first.keys() for sample in samples):
             raise ValueError(f"the samples do not all have the keys {list(first)}")
         return {name: collate([sample[name] for sample in samples]) for name in first}
-    if isinstance(first, tuple):
-        return like(first, [collate(column) for column in zip(*samples, strict=True)])
-    if isinstance(first, int | float | np.number | np.bool_):
-        return torch.from_numpy(np.array(samples)) if isinstance(first, np.generic) else torch.tensor(samples)
     if not isinstance(first, torch.Tensor | np.ndarray | list) or _holds_text(first):
         return list(samples)
     if isinstance(first, np.ndarray) and all(getattr(sample, "shape", None) == first.shape for sample in samples):
@@ -164,6 +160,47 @@ def _on_threads(function: Callable[[T], U], items: Iterator[T], workers: int, ah
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _on_one_thread(source: Iterator[T], ahead: int) -> Stream[T]:
+    """Two plain queues, since a future for each item costs more than collating a small batch."""
+    permits: SimpleQueue[bool] = SimpleQueue()
+    results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+    stopping = False
+
+    def produce() -> None:
+        try:
+            while permits.get() and not stopping:
+                results.put((next(source), None))
+        except BaseException as error:  # StopIteration too
+            results.put((None, error))
+
+    for _ in range(ahead):
+        permits.put(True)
+    thread = threading.Thread(target=produce, name="trainer-stream", daemon=True)
+    thread.start()
+    try:
+        while True:
+            item, error = results.get()
+            if isinstance(error, StopIteration):
+                return
+            if error:
+                raise error
+            permits.put(True)
+            yield item
+    finally:
+        stopping = True
+        permits.put(False)
+        if not sys.is_finalizing():  # when the thread would never run again
+            thread.join()
+
+
+def _collate_numbers(samples: Sequence[Any]) -> torch.Tensor:
+    if isinstance(samples[0], np.generic):
+        return torch.from_numpy(np.array(samples))
+    if type(samples[0]) is int and (array := np.array(samples)).dtype == np.int64:
+        return torch.from_numpy(array)  # in half the time that torch takes
+    return torch.tensor(samples)
 
 
 def _holds_text(value: Any) -> bool:
