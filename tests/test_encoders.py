@@ -48,7 +48,7 @@ def test_images_and_documents_in_memory_are_encoded_as_their_files_are(cli):
     cli.fit("documents", "config=text data.path=letters train.steps=1 model.width=8 model.heads=1")
     picture, letter = (min(Path(folder).glob("*/*.*")) for folder in ("pictures", "letters"))
     images, documents = trainer.load("images"), trainer.load("documents")
-    assert torch.equal(through_json(images.encoder).encode([picture]), images.preprocess(picture))
+    assert torch.equal(through_json(images.encoder).encode([picture.read_bytes()]), images.preprocess(picture))
     tokens = through_json(documents.encoder).encode([letter.read_text().strip()])
     assert torch.equal(tokens.values, documents.preprocess(letter).values)
     assert (images.encoder.schema, documents.encoder.schema) == (images.schema, documents.schema)

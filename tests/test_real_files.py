@@ -39,12 +39,12 @@ def samples(out):
 )
 def test_each_table_trains_and_predicts(cli, file, target, rows):
     cli.fit("run", "config=table train.steps=3", [f"data.path={DATA / file}", f"data.target={target}"])
-    assert samples(cli.jobs[-1].out) == rows
-    cli("predict run out=p.csv", [DATA / file])
+    assert samples(cli.jobs[-1].out) == rows and "data.split=group" not in cli.jobs[-1].out
+    assert "training" not in cli("predict run out=p.csv", [DATA / file]).out
     assert len(read_csv("p.csv")) == rows
 
 
-def test_the_adult_test_file_needs_its_labels_mapped(cli):
+def test_the_labels_of_the_adult_test_file_match_despite_their_full_stop(cli):
     options = [
         "config=table",
         "train.steps=3",
@@ -52,8 +52,8 @@ def test_the_adult_test_file_needs_its_labels_mapped(cli):
         f"data.path={DATA}/tables/adult.data",
         f"data.test_path={DATA}/tables/adult.test",
     ]
-    assert all(label in cli.refused("fit", options) for label in ("'>50K.'", "'>50K'"))
-    assert cli.fit("run", options, ["data.labels={>50K.: >50K, <=50K.: <=50K}"]).metrics["test/count"] == 16_281
+    assert cli.fit("run", options).metrics["test/count"] == 16_281
+    assert "'>50K.' as '>50K'" in cli.jobs[-1].out and "training" not in cli.jobs[-1].out
 
 
 def test_the_air_quality_table_is_the_same_as_csv_and_as_a_spreadsheet(cli):

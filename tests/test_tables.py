@@ -165,11 +165,11 @@ def test_declared_missing_values_are_missing(cli):
 
 def test_test_labels_that_match_none_are_an_error_until_mapped(cli):
     write_csv("t.csv", people())
-    write_csv("test.csv", [[*row[:-1], f"{row[-1]}."][::-1] for row in people(30)], HEADER[::-1])
+    write_csv("test.csv", [[*row[:-1], f"{row[-1]}ish"][::-1] for row in people(30)], HEADER[::-1])
     message = cli.refused("fit", TABLE, "data.test_path=test.csv")
-    assert all(part in message for part in ("'tall.'", "'tall'", "data.labels"))
+    assert all(part in message for part in ("'tallish'", "'tall'", "data.labels"))
     assert (
-        cli.fit("run", TABLE, "data.test_path=test.csv data.labels={tall.:tall,short.:short}").metrics["test/count"]
+        cli.fit("run", TABLE, "data.test_path=test.csv data.labels={tallish:tall,shortish:short}").metrics["test/count"]
         == 30
     )
 

@@ -26,6 +26,8 @@ class Field:
     scale: tuple[float, ...] = ()  # standard deviations, where the model is to work in those and not in raw units
     bins: tuple[tuple[float, ...], ...] = ()  # for each of `columns`, edges that divide its training values evenly
     ignore_index: int = -100  # the label that is no class, and counts nowhere
+    never_negative: tuple[bool, ...] = ()  # for each of `columns`: none of its training values was
+    long_tailed: bool = False  # a few values, none negative, dwarf the rest, so the model works in their logarithm
     comes_padded: bool = False  # by the user's own collate function, so that we have no mask to give
 
     def admits(self, shape: Sequence[int | None]) -> bool:

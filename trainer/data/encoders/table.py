@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trainer.data.encoders.encoder import Encoder
-from trainer.data.encoders.table_features import Feature, Vectorizer
+from trainer.data.encoders.table_features import Feature
+from trainer.data.encoders.table_vectors import Vectorizer, Vectors
 from trainer.data.readers.table.columns import NUMERIC, Column, infer
 from trainer.data.readers.table.in_memory import InMemory
 from trainer.data.readers.table.layout import Format, Headerless
@@ -39,7 +40,11 @@ class TableEncoder(Encoder):
     @cached_property
     def input_columns(self) -> list[Column]:
         """The columns that another table needs, each with the kind and spelling that training found."""
-        return [Column(feature.name, feature.kind, feature.reader) for feature in self.features]
+        last = {feature.name: feature for feature in self.features}  # a column of lists has one for each item
+        return [
+            Column(name, last[name].kind, last[name].reader, unit=last[name].unit, width=last[name].item + 1)
+            for name in last
+        ]
 
     def encode(self, raw: pa.Table) -> Tensor:
         """A vector for each row. Columns are matched by name, and may be typed or spelt as in a file."""
@@ -59,5 +64,5 @@ class TableEncoder(Encoder):
             for column in self.input_columns
         ]
         stores = stores_in_passing(Selection(table, columns, required=[]))
-        vectors = [self.vectorizer.over(store)(np.arange(len(store))) for store in stores]
+        vectors = [Vectors(self.vectorizer, store)(np.arange(len(store))) for store in stores]
         return torch.from_numpy(np.concatenate(vectors))

@@ -1,158 +1,167 @@
-"""Turn a table's rows into one vector each, with statistics fitted on training rows alone."""
+"""What is fitted on each input column of a table, from its training rows alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data import cache
+from trainer.data.encoders.target_means import FEWEST_VALUES, TargetMeans
 from trainer.data.loading.order import Rows
 from trainer.data.readers.table import spellings
 from trainer.data.readers.table.columns import NUMERIC, Column
 from trainer.data.readers.table.store import Store
-from trainer.errors import Refused
-from trainer.schema import Field
 
-_MOST_CATEGORIES, _MOST_WORDS = 256, 8_192
+OUTLIER = 3.0  # standard deviations, past which values are squashed
+_OWN_PLACES, _SHARED_PLACES = 256, 768  # in the vector, for the commonest categories and for all the rest
+_MOST_WORDS = 8_192
 _FITTED_VALUES = 4_000_000  # statistics come from an even sample of this many cells
-_PERIODS = {"day": 86_400, "week": 7 * 86_400, "year": 365.2425 * 86_400}
+_DAY = 86_400
 _MOST_BINS, _ROWS_PER_BIN, _BINS_IN_ALL = 256, 100, 2_048
 _MOST_BINNED_COLUMNS = 128
-_OUTLIER = 3.0  # standard deviations, past which values are squashed
 
 
 @dataclass
 class Feature:
-    """One column's part of the vector. All of it is plain JSON, saved with the run."""
+    """One column's part of the vector, or that of one item of a column of lists."""
 
     name: str
     kind: str
     reader: str | None = None
+    unit: str | None = None
+    item: int = 0  # which number of a list
     mean: float = 0.0
     scale: float = 1.0
     bounds: list[float] = field(default_factory=list)  # a date outside the training range counts as its nearest end
     bins: list[float] = field(default_factory=list)  # standardised edges, for models that embed numbers piece by piece
     flags_missing: bool = False
     periods: list[float] = field(default_factory=list)  # in seconds; each gives a sine and a cosine
-    values: list[str] = field(default_factory=list)  # categories or words, each with a place of its own
+    values: list[str] = field(default_factory=list)  # categories or words, the commonest first
     weights: list[float] = field(default_factory=list)  # each word's inverse document frequency
+    target_means: list[list[float]] = field(default_factory=list)  # for each part of the target, one for each value
+    # These two only serve to tell when a new file is unlike the training rows.
+    usual: list[float] = field(default_factory=list)  # the least number, the greatest, and the median size of nonzeros
+    unlisted: float | None = None  # the share of rows whose category is expected not to be among `values`
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}[{self.item}]" if self.kind == "list" else self.name
+
+    @property
+    def width(self) -> int:
+        """The places that its categories or words take in the vector."""
+        return min(len(self.values), _OWN_PLACES + _SHARED_PLACES) if self.kind == "category" else len(self.values)
+
+    def places(self) -> NDArray[np.int64]:
+        """The place of each of `values`. Past 1,024 categories, the rarer ones share places."""
+        ranks = np.arange(len(self.values))
+        return np.where(ranks < self.width, ranks, _OWN_PLACES + (ranks - _OWN_PLACES) % _SHARED_PLACES)
+
+    def ranks(self) -> dict[str, int]:
+        """Each value's index. A code is also known without its leading zeros, which spreadsheets drop."""
+        ranks = {value: rank for rank, value in enumerate(self.values)}
+        if self.kind == "category" and self.reader:
+            return {value.lstrip("0") or "0": rank for value, rank in ranks.items() if value} | ranks
+        return ranks
 
 
-def fit(store: Store, columns: Sequence[Column], rows: Rows) -> list[Feature]:
-    rows = rows[:: 1 + len(rows) * max(len(columns), 8) // _FITTED_VALUES]
-    numbers, codes = (np.concatenate(list(cache.in_pieces(store.arrays[name], rows))) for name in ("numbers", "codes"))
-    features, bins = [], min(_MOST_BINS, len(rows) // _ROWS_PER_BIN, _BINS_IN_ALL // max(1, numbers.shape[1]))
-    bins *= numbers.shape[1] <= _MOST_BINNED_COLUMNS
+def fit(store: Store, columns: Sequence[Column], rows: Rows, means: TargetMeans) -> list[Feature]:
+    cells_per_row = sum(column.width for column in columns)
+    sample = rows[:: 1 + len(rows) * max(cells_per_row, 8) // _FITTED_VALUES]
+    numbers = np.asfortranarray(np.concatenate(list(cache.in_pieces(store.arrays["numbers"], sample))))
+    bins = min(_MOST_BINS, len(sample) // _ROWS_PER_BIN, _BINS_IN_ALL // max(1, numbers.shape[1]))
+    if numbers.shape[1] > _MOST_BINNED_COLUMNS:
+        bins = 0
+    features = []
     for column in columns:
         if column.kind in NUMERIC:
-            features.append(_fit_numeric(column, numbers[:, store.place(column.name)], bins))
+            place = store.place(column.name)
+            features += [_fit_numeric(column, item, numbers[:, place + item], bins) for item in range(column.width)]
         elif column.kind == "category":
-            chosen, _ = _commonest(codes[:, store.place(column.name)], _MOST_CATEGORIES, at_least=1 + (len(rows) > 200))
-            features.append(Feature(column.name, "category", values=_keys(store, column.name, chosen)))
+            features.append(_fit_category(store, column, sample, means))
         else:
-            documents = rows[:: 1 + len(rows) // 100_000]
-            owners, tokens = store.tokens(column.name, documents)
-            once_per_row = np.unique(owners << 32 | tokens.astype(np.uint32)).astype(np.uint32).view(np.int32)
-            chosen, counts = _commonest(once_per_row, _MOST_WORDS, at_least=1 + (len(rows) > 50))
-            weights = (1 + np.log((1 + len(documents)) / (1 + counts))).round(4).tolist()
-            features.append(Feature(column.name, "text", values=_keys(store, column.name, chosen), weights=weights))
+            features.append(_fit_text(store, column, sample))
     return features
 
 
-class Vectorizer:
-    """The vector holds, in turn: each number and date standardised; missing flags and cycles; categories; words."""
-
-    def __init__(self, features: Sequence[Feature]) -> None:
-        self.numeric = [each for each in features if each.kind in NUMERIC]
-        self.mean, self.scale = (np.array([getattr(each, name) for each in self.numeric]) for name in ("mean", "scale"))
-        self.low, self.high = np.array([each.bounds or [-np.inf, np.inf] for each in self.numeric]).reshape(-1, 2).T
-        self.has_bounds = any(each.bounds for each in self.numeric)
-        self.flagged = np.flatnonzero([each.flags_missing for each in self.numeric])
-        cycles = [(index, 1 / period) for index, each in enumerate(self.numeric) for period in each.periods]
-        self.cyclic, self.speeds = [index for index, _ in cycles], np.array([speed for _, speed in cycles])
-        self.width = len(self.numeric) + len(self.flagged) + 2 * len(cycles)
-        self.listed: list[tuple[Feature, int, dict[str, int]]] = []
-        for each in sorted((each for each in features if each.kind not in NUMERIC), key=lambda each: each.kind):
-            self.listed.append((each, self.width, {value: place for place, value in enumerate(each.values)}))
-            self.width += len(each.values)
-
-    def field(self) -> Field:
-        if not self.width:
-            raise Refused("No value of any column comes often enough in the training rows to learn from.")
-        names, bins = tuple(each.name for each in self.numeric), tuple(tuple(each.bins) for each in self.numeric)
-        return Field(("features",), (self.width,), "float32", columns=names, bins=bins)
-
-    def over(self, store: Store) -> Callable[[Rows], NDArray[np.float32]]:
-        """A function from rows of this store to their vectors."""
-        lookups = []
-        for feature, _, place_of in self.listed:
-            keys = spellings.word_keys(store.vocabularies[feature.name])
-            # Rare and unseen values get no place. The last entry serves the code of an unlisted one.
-            lookups.append(np.array([*(place_of.get(key, -1) for key in keys), -1]))
-        return partial(self._vectors, store, np.array([store.place(each.name) for each in self.numeric], int), lookups)
-
-    def _vectors(
-        self, store: Store, numeric: Rows, lookups: list[NDArray[np.int64]], rows: Rows
-    ) -> NDArray[np.float32]:
-        vectors = np.zeros((len(rows), self.width), np.float32)
-        raw = store.arrays["numbers"].take(rows, axis=0).take(numeric, axis=1)
-        standard = (raw.clip(self.low, self.high) if self.has_bounds else raw) - self.mean
-        standard /= self.scale
-        turns = raw[:, self.cyclic] * self.speeds
-        angles = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)  # whose sines are several times faster
-        parts = [_squashed(standard), np.isnan(raw[:, self.flagged]), np.sin(angles), np.cos(angles)]
-        dense = np.concatenate(parts, axis=1, dtype=np.float32)
-        dense[np.isnan(dense)] = 0
-        vectors[:, : dense.shape[1]] = dense
-        codes, row_starts = store.arrays["codes"].take(rows, axis=0), np.arange(len(rows)) * self.width
-        for (feature, start, _), lookup in zip(self.listed, lookups, strict=True):
-            if feature.kind == "category":
-                places = lookup.take(codes[:, store.place(feature.name)])
-                vectors.put((row_starts + start + places)[places >= 0], 1)
-            else:
-                owners, tokens = store.tokens(feature.name, rows)
-                cells = np.unique((owners * len(feature.values) + lookup[tokens])[lookup[tokens] >= 0])
-                owners, places = np.divmod(cells, max(1, len(feature.values)))
-                weights = np.asarray(feature.weights)[places]
-                vectors[owners, start + places] = weights / np.sqrt(np.bincount(owners, weights**2))[owners]
-        return vectors
-
-
-def _fit_numeric(column: Column, values: NDArray[np.float64], bins: int) -> Feature:
-    present = values[~np.isnan(values)]
-    feature = Feature(column.name, column.kind, column.habit, flags_missing=len(present) < len(values))
-    if len(present):
-        feature.mean, feature.scale = float(present.mean()), float(present.std()) or 1.0
-    if column.kind == "number" and bins >= 4 and len(distinct := np.unique(present)) > 2:
-        # Half the edges divide the rows evenly and half the distinct values, for columns of mostly zeros.
-        shares = np.linspace(0, 1, 1 + bins // 2)
-        edges = np.concatenate([np.quantile(each, shares, method="nearest") for each in (present, distinct)])
-        feature.bins = np.unique(_squashed((edges - feature.mean) / feature.scale).round(4)).tolist()
-    if len(present) and column.kind == "date":
-        feature.bounds = [float(present.min()), float(present.max())]
-        has_hours, days = bool((present % 86_400).any()), np.ptp(present) / 86_400
-        seen = {"day": has_hours, "week": days >= 14, "year": days >= 300}
-        feature.periods = [_PERIODS[name] for name, is_seen in seen.items() if is_seen] + [43_200] * has_hours
-    return feature
-
-
-def _squashed(standard: NDArray[np.float64]) -> NDArray[np.float64]:
-    far = np.flatnonzero(abs(standard) > _OUTLIER)
+def squashed(standard: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Standardised values, changed in place so that those far out grow only as their logarithm."""
+    far = np.flatnonzero(abs(standard) > OUTLIER)
     values = standard.take(far)
-    standard.put(far, np.sign(values) * (_OUTLIER + np.log1p(abs(values) - _OUTLIER)))
+    standard.put(far, np.sign(values) * (OUTLIER + np.log1p(abs(values) - OUTLIER)))
     return standard
 
 
-def _commonest(codes: NDArray[np.int32], most: int, at_least: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Ties go to the value that the training rows show first, so that no other row has a say."""
-    distinct, first, counts = np.unique(codes[codes >= 0], return_index=True, return_counts=True)
-    order = np.lexsort((first, -counts))[:most]
-    order = order[counts[order] >= at_least]
-    return distinct[order], counts[order]
+def _fit_numeric(column: Column, item: int, values: NDArray[np.float64], bins: int) -> Feature:
+    present = values[~np.isnan(values)]
+    feature = Feature(column.name, column.kind, column.habit, column.unit, item)
+    feature.flags_missing = len(present) < len(values)
+    if not len(present):
+        return feature
+    feature.mean, feature.scale = float(present.mean()), float(present.std()) or 1.0
+    low, high = float(present.min()), float(present.max())
+    if column.kind == "date":
+        feature.bounds, feature.periods = [low, high], _periods(present)
+    elif column.kind != "boolean":
+        sizes = np.sort(abs(present[present != 0][:: 1 + len(present) // 500]))
+        feature.usual = [low, high, float(sizes[len(sizes) // 2]) if len(sizes) else 0.0]
+    if column.kind == "number" and bins >= 4 and len(distinct := np.unique(present)) > 2:
+        # Half the edges divide the rows evenly and half the distinct values, for columns of mostly zeros.
+        shares = np.linspace(0, 1, 1 + bins // 2)
+        edges = np.concatenate([np.quantile(among, shares, method="nearest") for among in (present, distinct)])
+        feature.bins = np.unique(squashed((edges - feature.mean) / feature.scale).round(4)).tolist()
+    return feature
+
+
+def _periods(dates: NDArray[np.float64]) -> list[float]:
+    """The cycles that these dates go through: of the day and the half day, of the week, and of the year."""
+    has_hours, days = bool((dates % _DAY).any()), np.ptp(dates) / _DAY
+    is_seen = {_DAY: has_hours, 7 * _DAY: days >= 14, 365.2425 * _DAY: days >= 300, _DAY / 2: has_hours}
+    return [period for period, seen in is_seen.items() if seen]
+
+
+def _fit_category(store: Store, column: Column, sample: Rows, means: TargetMeans) -> Feature:
+    codes = np.concatenate(list(cache.in_pieces(store.values(column.name), sample)))
+    has_many = np.count_nonzero(np.bincount(codes + 1)) > FEWEST_VALUES
+    if has_many:
+        codes = means.codes(column.name)  # of many more rows, since each value is rare
+    at_least = 2 if len(codes) > 200 else 1
+    distinct, counts = _by_frequency(codes)
+    chosen = distinct[counts >= at_least]
+    return Feature(
+        column.name,
+        "category",
+        reader=column.reader if column.is_label else None,
+        values=_keys(store, column.name, chosen),
+        target_means=means.of_all_rows(column.name, chosen).tolist() if has_many and len(chosen) else [],
+        unlisted=round(1 - float(counts[counts > at_least].sum()) / len(codes), 4),
+    )
+
+
+def _fit_text(store: Store, column: Column, sample: Rows) -> Feature:
+    documents = sample[:: 1 + len(sample) // 100_000]
+    owners, tokens = store.tokens(column.name, documents)
+    once_per_row = np.unique(owners << 32 | tokens.astype(np.uint32)).astype(np.uint32).view(np.int32)
+    words, counts = _by_frequency(once_per_row)
+    kept = min(_MOST_WORDS, np.count_nonzero(counts >= (2 if len(sample) > 50 else 1)))
+    weights = 1 + np.log((1 + len(documents)) / (1 + counts[:kept]))
+    return Feature(
+        column.name, "text", values=_keys(store, column.name, words[:kept]), weights=weights.round(4).tolist()
+    )
+
+
+def _by_frequency(codes: NDArray[np.int32]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The distinct codes and their counts. Ties go to the one that comes first here, so that no other row has a say."""
+    codes = codes[codes >= 0]
+    counts = np.bincount(codes)
+    first = np.full(len(counts), len(codes))
+    np.minimum.at(first, codes, np.arange(len(codes)))
+    order = np.lexsort((first, -counts))[: np.count_nonzero(counts)]
+    return order, counts[order]
 
 
 def _keys(store: Store, name: str, codes: NDArray[Any]) -> list[str]:
-    return spellings.word_keys(store.vocabularies[name][code] for code in codes)
+    vocabulary = store.vocabularies[name]
+    return spellings.word_keys(vocabulary[code] for code in codes.tolist())

@@ -23,20 +23,20 @@ def open_bytes(path: Path) -> Any:
 
 def encoding_of(path: Path) -> str:
     with reading(path, "utf-8"), open_bytes(path) as file:
-        return _judge(file, path)
+        return _detect(file, path)
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
     with reading(path, "utf-8"), open_bytes(path) as file:
-        encoding = encoding or _judge(file, path)
+        encoding = encoding or _detect(file, path)
         file.seek(0)
         with reading(path, encoding):
             yield io.TextIOWrapper(file, "utf-8-sig" if is_utf8(encoding) else encoding, newline=newline)
 
 
-def _judge(file: BinaryIO, path: Path) -> str:
-    """By the first part of the file that is more than ASCII, cut where it splits no character."""
+def _detect(file: BinaryIO, path: Path) -> str:
+    """The encoding of a sample: the first part of the file that is more than ASCII, up to the end of a line."""
     sample = next((piece for piece in iter(lambda: file.read(1 << 16), b"") if not piece.isascii()), b"")
     if sample:
         sample = sample[:4096] if b"\0" in sample else sample + file.read(_SAMPLE_BYTES) + file.readline()
@@ -44,6 +44,15 @@ def _judge(file: BinaryIO, path: Path) -> str:
     if match is None:
         raise Refused(f"{path} is not in UTF-8, UTF-16 or Windows-1252. If it is text, set data.encoding.")
     return match.encoding
+
+
+def notice(path: Path, guessed: str | None) -> str | None:
+    """What to tell the user of an encoding that was detected, unless it is UTF-8."""
+    if not guessed or is_utf8(guessed):
+        return None
+    if guessed != "cp1252":
+        return f"Read {path.name} as {guessed.upper().replace('_', '-')}."
+    return f"Read {path.name} as Windows-1252 (cp1252). If its accents look wrong, set data.encoding, as in cp1250."
 
 
 def is_utf8(encoding: str) -> bool:

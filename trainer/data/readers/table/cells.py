@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainer.data.readers.table import number_lists
 from trainer.data.readers.table.layout import Layout
 from trainer.data.readers.table.spellings import without_nulls
 from trainer.errors import Refused
@@ -24,14 +25,15 @@ class Cells(ABC):
     path: Path
     layout: Layout
     separator: str | None = None
-    skips_empty_rows = True
+    guessed_encoding: str | None = None
+    is_in_memory = False  # then the caller expects a result for each row, even an empty one
 
     def chunks(self) -> Iterator[Chunk]:
         """Every row that is not wholly empty. Text is trimmed, and an empty cell is an empty string."""
         for chunk in self._chunks():
-            are_text = [pa.types.is_string(each.type) for each in chunk]
-            chunk = [_trimmed(each) if is_text else each for each, is_text in zip(chunk, are_text, strict=True)]
-            chunk = _without_empty_rows(chunk) if self.skips_empty_rows and all(are_text) else chunk
+            are_text = [pa.types.is_string(column.type) for column in chunk]
+            chunk = [_trimmed(column) if is_text else column for column, is_text in zip(chunk, are_text, strict=True)]
+            chunk = _without_empty_rows(chunk) if all(are_text) and not self.is_in_memory else chunk
             if len(chunk[0]):
                 yield chunk
 
@@ -83,12 +85,18 @@ def as_text(value: Any) -> str:
 
 
 def number_date_or_text(column: pa.Array) -> pa.Array:
-    """A typed column as the readers take it: numbers and timestamps as they are, and the rest as text."""
+    """A typed column as the readers take it: numbers, lists of them and timestamps as they are, the rest as text."""
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_timestamp(column.type):
+    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    if is_number or pa.types.is_timestamp(column.type) or number_lists.is_typed(column):
         return column
+    return as_texts(column)
+
+
+def as_texts(column: pa.Array) -> pa.Array:
+    """A column of any type as text, with an empty string where a cell is missing."""
     try:
-        return column.cast(pa.string())
+        return without_nulls(column if pa.types.is_string(column.type) else column.cast(pa.string()))
     except pa.ArrowException:
         return pa.array(map(as_text, column.to_pylist()), pa.string())
 

@@ -18,6 +18,7 @@ from trainer.data.readers.table.layout import SAMPLE_ROWS, Format, find_layout, 
 from trainer.errors import Refused
 
 _SPELT_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_FENCES = (["```"], ["~~~"])  # which close a table that was copied from Markdown
 _FEWEST_ROWS = 5_000  # in a chunk
 _FEWEST_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 50, 500_000  # of a wide table, fewer rows tell as much
 
@@ -28,6 +29,7 @@ class Delimited(Lines):
     def __init__(self, path: Path, options: Format, sought: Collection[str], like: Cells | None) -> None:
         """A shard that begins as the one that it is `like` does is laid out the same."""
         self.path, self.encoding = path, options.encoding or decoding.encoding_of(path)
+        self.guessed_encoding = None if options.encoding else self.encoding
         with decoding.open_text(path, self.encoding, newline="") as file:
             lines = _first_lines(file)
         if any("\0" in line for line in lines):
@@ -56,7 +58,7 @@ class Delimited(Lines):
                     done += len(batch)
                     yield batch.columns
                 return
-        yield from self._transposed(islice((each for each in self._numbered_rows() if each[1]), done, None))
+        yield from self._transposed(islice(((line, row) for line, row in self._numbered_rows() if row), done, None))
 
     def _arrow_batches(self, block_size: int) -> Iterator[pa.RecordBatch]:
         names = [str(index) for index in range(len(self.layout.names))]
@@ -80,18 +82,19 @@ class Delimited(Lines):
                 yield batch
 
     def _numbered_rows(self) -> Iterator[tuple[int, list[str]]]:
-        return islice(self._all_rows(), self.layout.skipped, None)
+        rows = islice(self._all_rows(), self.layout.skipped, None)
+        return ((line, row) for line, row in rows if row not in _FENCES)
 
     def _all_rows(self) -> Iterator[tuple[int, list[str]]]:
         """A cell that spans lines must be quoted properly; within one line, a stray quote can lose no row."""
         with decoding.open_text(self.path, self.encoding, newline="") as file:
-            taken: list[str] = []
+            taken: list[str] = []  # the lines of the row being read
             dialect: dict[str, Any] = {
                 "delimiter": self.separator,
                 "quoting": self.quoting,
                 "skipinitialspace": self.has_padded_quotes,
             }
-            reader, line = csv.reader((taken.append(each) or each for each in file), **dialect), 1  # type: ignore[func-returns-value]
+            reader, line = csv.reader(_noted(file, taken), **dialect), 1
             try:
                 for row in reader:
                     if len(taken) > 1 or taken[0].count('"') % 2:
@@ -121,6 +124,12 @@ def _tall(batches: Iterator[pa.RecordBatch], block_size: int) -> Iterator[pa.Rec
         by_rows, by_bytes = _FEWEST_ROWS // max(1, len(first)), MOST_BYTES_PER_CHUNK // block_size
         more = list(islice(batches, min(by_rows, by_bytes)))
         yield pa.concat_batches([first, *more]) if more else first
+
+
+def _noted(file: TextIO, taken: list[str]) -> Iterator[str]:
+    for line in file:
+        taken.append(line)
+        yield line
 
 
 def _first_lines(file: TextIO) -> list[str]:

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.readers.table import spellings
+from trainer.data.readers.table import number_lists, spellings, units
+from trainer.data.readers.table.cells import as_text, as_texts
 from trainer.data.readers.table.spellings import READERS, Values
 
 _FRACTION = re.compile(r"-?\d+\.\d{3,}(e-?\d+)?")
@@ -21,11 +22,12 @@ class Distinct:
     values: pa.Array
     places: NDArray[np.integer]  # of each row among the values
     declared_missing: Sequence[float | str]
-    _read: dict[str, tuple[Values, NDArray[np.bool_]]] = field(default_factory=dict)
+    _read: dict[tuple[str, str | None], tuple[Values, NDArray[np.bool_]]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, column: pa.Array, missing: Sequence[float | str]) -> "Distinct":
-        if _FRACTION.fullmatch(str(column[0])):  # these seldom repeat, and are read faster than they are looked up
+        # These seldom repeat, and are read faster than they are looked up.
+        if number_lists.is_typed(column) or _FRACTION.fullmatch(str(column[0])):
             return cls(column, _counting(len(column)), missing)
         encoded = pc.dictionary_encode(column, null_encoding="encode")
         return cls(encoded.dictionary, encoded.indices.to_numpy(), missing)
@@ -40,38 +42,48 @@ class Distinct:
 
     def text(self) -> pa.Array:
         """With `data.missing` made empty."""
-        text = self.values if pa.types.is_string(self.values.type) else self.values.cast(pa.string())
-        text = spellings.without_nulls(text)
+        text = as_texts(self.values)
         if not self.declared_missing:
             return text
-        words = [f"{each:g}" if isinstance(each, float) else each for each in self.declared_missing]
-        return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array([word.lower() for word in words])), "", text)
+        words = pa.array([as_text(value).lower() for value in self.declared_missing])
+        return pc.if_else(pc.is_in(pc.utf8_lower(text), words), "", text)
 
-    def read(self, reader: str) -> tuple[Values, NDArray[np.bool_]]:
-        """Each distinct value as this reader takes it, and which of them it cannot take."""
-        if reader not in self._read:
-            values, bad = self._as_stored(reader) or self._as_spelt(reader)
-            if READERS[reader][0] == "number" and self.declared_missing:
-                values[np.isin(values, [each for each in self.declared_missing if isinstance(each, float)])] = np.nan
-            self._read[reader] = values, bad
-        return self._read[reader]
+    def lists(self) -> tuple[pa.Array, NDArray[np.bool_]]:
+        """Each distinct value as a list of numbers, and which of them are not one."""
+        return number_lists.read(self.values if number_lists.is_typed(self.values) else self.text())
+
+    def read(self, reader: str, unit: str | None = None) -> tuple[Values, NDArray[np.bool_]]:
+        """Each distinct value as this reader takes it, numbers in `unit`; and which of them it cannot take."""
+        is_number = READERS[reader][0] == "number"
+        if (reader, unit) not in self._read:
+            values, bad = self._as_stored(reader) or self._as_spelt(reader, unit if is_number else None)
+            if is_number and self.declared_missing:
+                numbers = [value for value in self.declared_missing if not isinstance(value, str)]
+                values[np.isin(values, numbers)] = np.nan
+            self._read[reader, unit] = values, bad
+        return self._read[reader, unit]
 
     def _as_stored(self, reader: str) -> tuple[Values, NDArray[np.bool_]] | None:
-        """Where the file's format has types, and this is the reader's own."""
-        is_date = pa.types.is_timestamp(self.values.type)
-        if pa.types.is_string(self.values.type) or reader not in (("dmy", "mdy") if is_date else ("point", "comma")):
+        """The values as they are, where the file's format has types and this is the reader's own."""
+        kind = self.values.type
+        if pa.types.is_timestamp(kind) and reader in ("dmy", "mdy"):
+            values = spellings.seconds(self.values)
+        elif (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and READERS[reader][0] == "number":
+            values = spellings.floats(self.values)
+        else:
             return None
-        values = spellings.seconds(self.values) if is_date else spellings.floats(self.values)
         return np.where(np.isfinite(values), values, np.nan), np.zeros(len(values), bool)
 
-    def _as_spelt(self, reader: str) -> tuple[Values, NDArray[np.bool_]]:
+    def _as_spelt(self, reader: str, unit: str | None) -> tuple[Values, NDArray[np.bool_]]:
         text, read = self.text(), READERS[reader][1]
+        numbers, factors = units.split(text, unit) if unit else (text, 1.0)
         is_filled = pc.binary_length(text).to_numpy() > 0
         if is_filled.all():
-            values = np.array(read(text))
+            values = read(numbers) * factors
         else:  # an empty cell would send the whole chunk down a reader's slow path
             values = np.full(len(text), np.nan)
-            values[is_filled] = read(text.filter(is_filled))
+            values[is_filled] = read(numbers.filter(is_filled))
+            values *= factors
         bad = np.isnan(values) & is_filled
         if bad.any():
             bad[bad] = ~spellings.means_missing(text.filter(bad))

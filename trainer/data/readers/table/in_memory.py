@@ -10,7 +10,7 @@ from trainer.data.readers.table.layout import Layout, name_key
 
 
 class InMemory(Cells):
-    skips_empty_rows = False  # the caller expects a result for each
+    is_in_memory = True
 
     def __init__(self, table: pa.Table) -> None:
         self.path = Path("the table")  # as messages call it
@@ -21,7 +21,9 @@ class InMemory(Cells):
     def stores_as(self, name: str, kind: str) -> bool:
         """Whether the column's Arrow type holds values of this kind, so that there is no text to read."""
         found = self.types.get(name_key(name), pa.string())
-        return not pa.types.is_string(found) and pa.types.is_timestamp(found) == (kind == "date")
+        if kind == "date":
+            return pa.types.is_timestamp(found)
+        return kind != "list" and (pa.types.is_integer(found) or pa.types.is_floating(found))
 
     def locate(self, row: int) -> str:
         return f"Row {row + 1}"

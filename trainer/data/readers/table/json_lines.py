@@ -22,6 +22,7 @@ _CHARACTERS_PER_BLOCK = 8 << 20
 class JsonLines(Lines):
     def __init__(self, path: Path, options: Format) -> None:
         self.path, self.encoding = path, options.encoding or decoding.encoding_of(path)
+        self.guessed_encoding = None if options.encoding else self.encoding
         self.keys: dict[str, None] = {}
         for block in self._blocks():
             table = _parsed_by_arrow(block)
@@ -69,13 +70,13 @@ def _parsed_by_arrow(block: Block) -> pa.Table | None:
         return None
     try:
         table = pa.json.read_json(io.BytesIO(content))
-        if dates := [each.with_type(pa.string()) for each in table.schema if pa.types.is_timestamp(each.type)]:
+        if dates := [field.with_type(pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)]:
             as_written = pa.json.ParseOptions(explicit_schema=pa.schema(dates))
             table = pa.json.read_json(io.BytesIO(content), parse_options=as_written).select(table.column_names)
     except pa.ArrowException:
         return None
     # A long identifier among fractions has been rounded.
-    largest = (pc.max(pc.abs(each)).as_py() or 0 for each in table.columns if pa.types.is_floating(each.type))
+    largest = (pc.max(pc.abs(cells)).as_py() or 0 for cells in table.columns if pa.types.is_floating(cells.type))
     return table if len(table) == len(block) and max(largest, default=0) < 1e10 else None
 
 

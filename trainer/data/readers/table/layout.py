@@ -27,7 +27,7 @@ class Format:
     header: bool | None = None  # Whether the first row names the columns.
     names: list[str] | None = None  # Names for the columns of a file that has none.
     separator: str | None = None  # A character, `tab` or `space`.
-    encoding: str | None = None  # For any but UTF-8, UTF-16 and Windows-1252, as in `cp1251`.
+    encoding: str | None = None  # For any but UTF-8, UTF-16 and Windows-1252, as in `cp1250`.
     sheet: str | None = None  # Of a workbook that has several tables.
     decimal: Literal["point", "comma"] | None = None  # Asked for when no value in the file decides.
     dates: Literal["dmy", "mdy"] | None = None  # The same, for the order of day and month.
@@ -65,11 +65,11 @@ def name_key(name: object) -> str:
 def find_separator(lines: Sequence[str]) -> str:
     """Of those that split most rows, the one that gives the table's width soonest, and so splits the header too."""
     standings: dict[str, int] = {}
-    for separator in [each for each in (*_SEPARATORS, " ") if any(each in line for line in lines)]:
+    for separator in [mark for mark in (*_SEPARATORS, " ") if any(mark in line for line in lines)]:
         rows = [row for row in csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t") if any(row)]
         later = [len(row) for row in rows[len(rows) // 2 :]]
         width = statistics.mode(later or [1])
-        fits = width > 1 and sum(each > 1 for each in later) >= 0.8 * len(later)
+        fits = width > 1 and sum(length > 1 for length in later) >= 0.8 * len(later)
         if fits and separator == " ":  # words in one column of text are not columns
             fits = not standings and len(set(later)) == 1 and all(any(map(_VALUE.fullmatch, row)) for row in rows[1:])
         if fits:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from trainer.data.readers.labelled_files import Labelled
+from trainer.data.readers.table import labels
+from trainer.data.readers.table.cells import as_texts
 from trainer.data.readers.table.columns import infer
 from trainer.data.readers.table.layout import Format
 from trainer.data.readers.table.shards import Shards, list_files
-from trainer.data.readers.table.spellings import word_keys
 from trainer.errors import Refused, abridge
 
 
@@ -25,7 +26,7 @@ class Listing:
     ) -> None:
         """`fits` scores a column's first cells, to find the items when no column is named."""
         self.paths, self.column, self.target, self.fits = paths, column, target, fits
-        self.table = Shards.open(list_files(paths), options, [each for each in (column, target) if each is not None])
+        self.table = Shards.open(list_files(paths), options, [name for name in (column, target) if name is not None])
 
     def items(self) -> list[str]:
         return self._cells(self._column_of_items(None))
@@ -37,13 +38,15 @@ class Listing:
         others = [name for name in table.names if name != column]
         if target is None and len(others) != 1:
             raise Refused(f"data.target needs a value: the column to predict. {file} has {abridge(table.names)}.")
-        labels, kept = self._labels(target or others[0])
+        targets, kept = self._labels(target or others[0])
         if not kept.any():
             raise Refused(f"No row of {file} has a target.")
         if not kept.all():
             notice(f"Left out {(~kept).sum():,} of {len(kept):,} rows in {file}, which have no target.")
+        for text in table.notices():
+            notice(text)
         heading = column if table.shards[0].layout.has_header else None
-        return Labelled(self.paths, self._cells(column), labels, heading).only(kept)
+        return Labelled(self.paths, self._cells(column), targets, heading).only(kept)
 
     def _column_of_items(self, target: str | None) -> str:
         names = [name for name in self.table.names if name != target]
@@ -56,23 +59,22 @@ class Listing:
 
     def _cells(self, name: str) -> list[str]:
         chunks = self.table.chunks([name])
-        return [cell for (cells,) in chunks for cell in cells.cast("string").fill_null("").to_pylist()]
+        return [cell for (cells,) in chunks for cell in as_texts(cells).to_pylist()]
 
     def _labels(self, name: str) -> tuple[np.ndarray, Any]:
-        """And which rows have one."""
+        """The label of each row, and which rows have one."""
         (column,) = infer(self.table, [name], {})
         chunks = [chunk for (chunk,) in self.table.distinct_chunks([name])]
-        if column.reader in ("point", "comma"):
-            labels = np.concatenate([chunk.read(column.reader)[0][chunk.places] for chunk in chunks])
-            return labels, ~np.isnan(labels)
-        labels = np.concatenate([np.array(chunk.text().to_pylist())[chunk.places] for chunk in chunks])
-        return labels, labels != ""
+        if column.reader in ("point", "comma", "either"):
+            values = np.concatenate([chunk.read(column.reader)[0][chunk.places] for chunk in chunks])
+            return values, ~np.isnan(values)
+        values = np.concatenate([np.array(chunk.text().to_pylist())[chunk.places] for chunk in chunks])
+        return values, values != ""
 
 
-def in_one_spelling(labels: np.ndarray, known: Sequence[Any]) -> np.ndarray:
-    """Labels that differ in letter case or Unicode form alone, spelt as they are `known` or else as they first come."""
-    distinct, first_rows, places = np.unique(labels, return_index=True, return_inverse=True)
-    by_preference = [*map(str, known), *distinct[np.argsort(first_rows)].tolist()][::-1]
-    spelling_of, exact = dict(zip(word_keys(by_preference), by_preference, strict=True)), set(known)
-    pairs = zip(distinct.tolist(), word_keys(distinct), strict=True)
-    return np.array([label if label in exact else spelling_of[key] for label, key in pairs])[places]
+def in_one_spelling(spelt: np.ndarray, known: Sequence[Any]) -> np.ndarray:
+    """Each row's label, with the spellings of one class made one."""
+    distinct, first_rows, places = np.unique(spelt, return_index=True, return_inverse=True)
+    order = np.argsort(first_rows)
+    names = np.array(labels.in_one_spelling(distinct[order].tolist(), known))
+    return names[np.argsort(order)][places]

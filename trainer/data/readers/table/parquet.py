@@ -26,7 +26,16 @@ class Parquet(Cells):
     def _chunks(self) -> Iterator[Chunk]:
         try:
             with ParquetFile(self.path) as file:
-                for batch in file.iter_batches(max(1_000, CELLS_PER_CHUNK // len(self.layout.names))):
+                for batch in file.iter_batches(max(1_000, CELLS_PER_CHUNK // _values_per_row(file))):
                     yield [number_date_or_text(column) for column in batch.columns]
         except (pa.ArrowException, OSError) as error:
             raise Refused(f"Cannot read {self.path}: {error}") from None
+
+
+def _values_per_row(file: ParquetFile) -> int:
+    """Each item of a list counts, so that a column of embeddings makes no larger chunks."""
+    if not file.num_row_groups:
+        return 1
+    group = file.metadata.row_group(0)
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    return max(1, values // max(1, group.num_rows))

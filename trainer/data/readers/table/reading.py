@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainer.data.readers.table.columns import Column, Kind, infer
+from trainer.data.readers.table.columns import Column, Kind, infer, is_named_like_id
 from trainer.data.readers.table.layout import Format, Headerless
 from trainer.data.readers.table.shards import Shards
 from trainer.data.readers.table.store import Selection, Store, cached_store
@@ -19,17 +19,39 @@ class TableKeys(Format):
     ignore: list[int | str] = field(default_factory=list)  # Columns to leave out.
     types: dict[str, Kind] = field(default_factory=dict)  # Kinds to force, as in `{zip: category}`.
 
-    def survey(self, paths: Sequence[Path], request: Request, also: Sequence[str] = ()) -> Selection:
-        """Every column but the ignored ones, with the targets as `required`. Those in `also` are read in any case."""
-        table = Shards.open(paths, self, [*(self.target or ()), *self.ignore, *self.types, *also], request.memory_limit)
-        targets = list(dict.fromkeys(table.find(each, "data.target") for each in self.target or ()))
-        needed = {*targets, *(table.find(each, "data") for each in also)}
-        ignored = {table.find(each, "data.ignore") for each in self.ignore} - needed
-        forced = {(name := table.find(each, "data.types")): Column(name, kind) for each, kind in self.types.items()}
+    def survey(
+        self,
+        paths: Sequence[Path],
+        request: Request,
+        also: Sequence[str] = (),
+        as_features: bool = False,
+        known: Sequence[Column] = (),
+    ) -> Selection:
+        """Every column but the ignored ones, with the targets as `required`. Those in `also` are read in any case.
+
+        `as_features` looks for units, codes, lists and dates in whole numbers. `known` columns keep their kind.
+        """
+        sought = [*(self.target or ()), *self.ignore, *self.types, *also]
+        table = Shards.open(paths, self, sought, request.memory_limit)
+        targets = list(dict.fromkeys(table.find(name, "data.target") for name in self.target or ()))
+        needed = {*targets, *(table.find(name, "data") for name in also)}
+        ignored = {table.find(name, "data.ignore") for name in self.ignore} - needed
         if not (names := [name for name in table.names if name not in ignored]):
             raise Refused("data.ignore leaves no column.")
-        columns = infer(table, names, forced, lambda rows: request.progress("Reading rows", rows, None))
-        return Selection(table, columns, targets, {"headerless": _headerless(table, targets)})
+        forced = {column.name: column for column in known}
+        for given, kind in self.types.items():
+            name = table.find(given, "data.types")
+            forced.setdefault(name, Column(name, kind))
+        # An ignored identifier still shows whether rows repeat an entity.
+        watched = [name for name in table.names if as_features and name in ignored and is_named_like_id(name)]
+        forced |= {name: Column(name, "category") for name in watched}
+
+        def progress(rows: int) -> None:
+            request.progress("Reading rows", rows, None)
+
+        features, own_targets = (names, targets) if as_features else ((), ())
+        columns = infer(table, [*names, *watched], forced, progress, features, own_targets)
+        return Selection(table, columns, targets, {"headerless": _headerless(table, targets), "watched": watched})
 
     def survey_like(
         self, paths: Sequence[Path], known: Sequence[Column], headerless: Headerless | None, request: Request

@@ -17,18 +17,23 @@ _CELLS_AT_ONCE = 1 << 21
 
 def row_digests(store: Store, inputs: Collection[str], targets: Callable[[Any], NDArray[Any]]) -> Digests:
     """Of the columns named in `inputs`, and of what `targets` gives for each row."""
-    kinds = {column.name: column.kind for column in store.columns}
+    columns = {column.name: column for column in store.columns}
     names = sorted(inputs)
-    numeric = [store.place(name) for name in names if name not in store.vocabularies]
+    numeric = [
+        store.place(name) + item
+        for name in names
+        if name not in store.vocabularies
+        for item in range(columns[name].width)
+    ]
     # Codes follow the order of the rows, so each stands here for the checksum of its word.
     checksums = {name: _checksums(store.vocabularies[name]) for name in names if name in store.vocabularies}
-    categories = [name for name in checksums if kinds[name] == "category"]
+    categories = [name for name in checksums if columns[name].kind == "category"]
     texts = [
         digest_spans(checksums[name][store.arrays[f"tokens {name}"]], store.arrays[f"spans {name}"])
         for name in checksums
-        if kinds[name] == "text"
+        if columns[name].kind == "text"
     ]
-    digests, stride = [], max(1, _CELLS_AT_ONCE // len(store.columns))
+    digests, stride = [], max(1, _CELLS_AT_ONCE // sum(column.width for column in store.columns))
     for start in range(0, len(store), stride):
         stop = min(start + stride, len(store))
         parts = [text[start:stop] for text in texts]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from trainer.data.readers import files
+from trainer.data.readers import decoding, files
 from trainer.data.readers.table.cells import Cells, Chunk
 from trainer.data.readers.table.delimited import Delimited
 from trainer.data.readers.table.distinct import Distinct
@@ -16,6 +16,7 @@ from trainer.data.streams import prefetch
 from trainer.errors import Refused, abridge, suggest
 
 _MOST_KEPT_BYTES, _SMALL_CHUNK_BYTES = 400 << 20, 1 << 20
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*{\s*"[^"]*"\s*:')
 
 
 class Shards:
@@ -82,12 +83,20 @@ class Shards:
         kept: deque[dict[str, Distinct]] = deque()
         missing = self.options.missing or ()
         room, self._room = self._room, 0  # no pass follows the second
-        for columns in prefetch([Distinct.of(column, missing) for column in each] for each in self.chunks(names)):
+        chunks = ([Distinct.of(column, missing) for column in chunk] for chunk in self.chunks(names))
+        for columns in chunks if self.shards[0].is_in_memory else prefetch(chunks):
             yield columns
             kept.append(dict(zip(names, columns, strict=True)))
             if (room := room - sum(column.nbytes for column in columns)) < 0:
                 kept.clear()
         self._kept = kept
+
+    def notices(self) -> list[str]:
+        """What was decided about the files that the user should know."""
+        titled = [shard for shard in self.shards if shard.layout.titles]
+        notices = [f"Skipped {shard.layout.titles} title line(s) in {shard.path.name}." for shard in titled[:3]]
+        guesses = (decoding.notice(shard.path, shard.guessed_encoding) for shard in self.shards)
+        return notices + [notice for notice in guesses if notice][:3]
 
     def locate(self, row: int) -> str:
         for shard in self.shards[:-1]:
@@ -103,13 +112,15 @@ def list_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def _open(path: Path, options: Format, sought: Collection[str], like: Cells | None) -> Cells:
-    """Each format's library is imported only for a file that needs it."""
+    """By the file's name, or by how it begins. Each format's library is imported only for a file that needs it."""
     suffix = files.suffix_of(path)
-    if suffix in (".parquet", ".pq"):
+    with decoding.reading(path, "utf-8"), decoding.open_bytes(path) as file:
+        start = file.read(200)
+    if suffix in (".parquet", ".pq") or start.startswith(b"PAR1\x15"):
         from trainer.data.readers.table.parquet import Parquet
 
         return Parquet(path)
-    if suffix in (".jsonl", ".ndjson", ".json"):
+    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_OBJECT.match(start.replace(b"\0", b"")):
         from trainer.data.readers.table.json_lines import JsonLines
 
         return JsonLines(path, options)

@@ -14,7 +14,7 @@ Values = NDArray[np.float64]  # NaN where the text does not read that way
 _MISSING = (
     r"(?i)^(|n/?a|n\.a\.?|<na>|nan|nat|null|none|nil|missing|[+-]?inf(inity)?|[?*.\-–—]+|\\N|#n/a|#[a-z/0]+[!?])$"  # noqa: RUF001
 )
-_TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
+TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
 _MONTHS = pa.array("jan feb mar apr may jun jul aug sep oct nov dec".split())
 _CLOCK = r"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
 _DATE = (
@@ -36,7 +36,7 @@ def means_missing(text: pa.Array) -> NDArray[np.bool_]:
 def word_key(text: pa.Array) -> pa.Array:
     """Words match whatever their letter case. Single letters do not, since `a` and `A` are often two classes."""
     if pc.string_is_ascii(text).false_count:
-        text = pa.array([unicodedata.normalize("NFKC", each) for each in text.to_pylist()], pa.string())
+        text = pa.array([unicodedata.normalize("NFKC", word) for word in text.to_pylist()], pa.string())
     return pc.if_else(pc.equal(pc.utf8_length(text), 1), text, pc.utf8_lower(text))
 
 
@@ -75,9 +75,15 @@ def _with_comma(text: pa.Array) -> Values:
     return _number(text, point=",", group=".")
 
 
+def _with_either(text: pa.Array) -> Values:
+    """For a column that mixes the two decimal marks. A value that reads in two ways, such as 1,234, is not taken."""
+    point, comma = _with_point(text), _with_comma(text)
+    return np.where(np.isnan(point), comma, np.where(np.isnan(comma) | (point == comma), point, np.nan))
+
+
 def _truth(text: pa.Array) -> Values:
-    index = pc.index_in(pc.utf8_lower(text), pa.array(list(_TRUTHS))).fill_null(len(_TRUTHS))
-    return np.array([*_TRUTHS.values(), np.nan])[index.to_numpy()]
+    index = pc.index_in(pc.utf8_lower(text), pa.array(list(TRUTHS))).fill_null(len(TRUTHS))
+    return np.array([*TRUTHS.values(), np.nan])[index.to_numpy()]
 
 
 def seconds(stamps: pa.Array) -> Values:
@@ -99,18 +105,47 @@ def _date(text: pa.Array, day_first: bool) -> Values:
     month = np.where(month_first, a, b)
     day = np.where(no_day, 1, np.where(year_first, c, np.where(month_first, b, a)))
     year = np.where(year < 100, year + np.where(year < 69, 2000, 1900), year)
-    valid = (month >= 1) & (month <= 12) & (day >= 1) & (year > 1000) & (year < 3000)
+    valid = (year > 1000) & (year < 3000)
     # 1.5, 3-4 and 1.2.3 are numbers, scores and versions.
     valid &= np.where(
         no_day,
         (year_first | b_long | a_named) & ~dotted,
         ~dotted | year_first | c_long | (floats(pc.utf8_length(text)) >= 8),
     )
-    months = np.where(valid, (year - 1970) * 12 + month - 1, 0).astype("datetime64[M]")
-    first, following = (each.astype("datetime64[D]").astype(float) for each in (months, months + 1))
     zone = np.nan_to_num(_part(parts, "zone_hour")[0]) * 3600 + np.nan_to_num(_part(parts, "zone_minute")[0]) * 60
     zone *= np.where(_holds(pc.equal(pc.struct_field(parts, "sign"), "-")), -1, 1)
-    return np.where(valid & (first + day <= following), (first + day - 1) * 86400 + _clock(parts) - zone, np.nan)
+    return _midnight(year, month, day, valid) + _clock(parts) - zone
+
+
+def _compact_date(text: pa.Array) -> Values:
+    """Dates as 20240131, or with fewer or more digits: from 202401 to 20240131235959."""
+    number = _unsigned(text)
+    digits = np.floor(np.log10(number.clip(1))) + 1
+    full = np.where(np.isin(digits, (6, 8, 10, 12, 14)), number * 10 ** (14 - digits.clip(max=14)), np.nan)
+    year = full // 1e10
+    month, day, hour, minute, second = (full // 10**shift % 100 for shift in (8, 6, 4, 2, 0))
+    valid = (year >= 1900) & (year < 2100) & (hour < 24) & (minute < 60) & (second < 60) & (number % 1 == 0)
+    return _midnight(year, month, np.where(digits == 6, 1, day), valid) + hour * 3600 + minute * 60 + second
+
+
+def _epoch(text: pa.Array) -> Values:
+    """Seconds since 1970, or milli-, micro- or nanoseconds, from 1979 to 2100."""
+    number = _unsigned(text)
+    thousands = np.floor(np.log10(number.clip(1e8) / 1e8) / 3).clip(max=3)
+    stamps = number / 1000**thousands
+    return np.where((stamps > 3e8) & (stamps < 4.1e9), stamps, np.nan)
+
+
+def _unsigned(text: pa.Array) -> Values:
+    return floats(pc.if_else(pc.match_substring_regex(text, r"^\d{1,20}(\.\d*)?(e\+?\d\d?)?$"), text, None))
+
+
+def _midnight(year: Values, month: Values, day: Values, valid: NDArray[np.bool_]) -> Values:
+    """The second at which each day begins; NaN where it is not `valid`, or the calendar has no such day."""
+    valid = valid & (month >= 1) & (month <= 12) & (day >= 1)
+    months = np.where(valid, (year - 1970) * 12 + month - 1, 0).astype("datetime64[M]")
+    first, following = (start.astype("datetime64[D]").astype(float) for start in (months, months + 1))
+    return np.where(valid & (first + day <= following), (first + day - 1) * 86400, np.nan)
 
 
 def _time_of_day(text: pa.Array) -> Values:
@@ -144,10 +179,14 @@ def _holds(condition: pa.Array) -> NDArray[np.bool_]:
 
 # Each way to read a column, with the kind that it gives. Where several fit a whole column, the first is taken.
 READERS: dict[str, tuple[str, Callable[[Any], Values]]] = {
+    "compact": ("date", _compact_date),
+    "epoch": ("date", _epoch),
     "point": ("number", _with_point),
     "comma": ("number", _with_comma),
+    "either": ("number", _with_either),
     "truth": ("boolean", _truth),
     "clock": ("date", _time_of_day),
     "dmy": ("date", lambda text: _date(text, day_first=True)),
     "mdy": ("date", lambda text: _date(text, day_first=False)),
 }
+DIGIT_DATES = ("compact", "epoch")  # these fit plain numbers too, so the column's name must speak for them

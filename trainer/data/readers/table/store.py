@@ -5,7 +5,7 @@ Nothing here is fitted, so one cache entry serves every seed and fold.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import repeat
+from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from trainer.data import cache
 from trainer.data.cache import Arrays
 from trainer.data.readers import files
-from trainer.data.readers.table import spellings
+from trainer.data.readers.table import number_lists, spellings
 from trainer.data.readers.table.columns import NUMERIC, Column
 from trainer.data.readers.table.distinct import Distinct
 from trainer.data.readers.table.layout import Headerless
@@ -28,6 +28,7 @@ from trainer.errors import abridge
 
 UNLISTED = -1  # the code of a value past MAX_DISTINCT
 _MOST_TOKENS_PER_CELL = 2_000
+_RULES = 2  # raised when a file is read in a new way, so that no cached reading of it is used
 
 
 class Vocabulary:
@@ -69,8 +70,7 @@ class Store:
     roles: Any = None
 
     def __post_init__(self) -> None:
-        groups = (_of_kinds(self.columns, NUMERIC), _of_kinds(self.columns, ("category",)))
-        self._places = {column.name: place for group in groups for place, column in enumerate(group)}
+        self._places = _places(_of_kinds(self.columns, NUMERIC)) | _places(_of_kinds(self.columns, ("category",)))
 
     def __len__(self) -> int:
         return len(self.arrays["numbers"])
@@ -80,19 +80,20 @@ class Store:
         return Headerless(**self.roles["headerless"]) if self.roles["headerless"] else None
 
     def place(self, name: str) -> int:
-        """Which column of `numbers` or `codes` holds it."""
+        """Which column of `numbers` or `codes` holds it. The items of a list follow from there."""
         return self._places[name]
 
     def details(self, uses: Mapping[str, str]) -> list[dict[str, str]]:
         return [
             {
-                "column": each.name,
-                "kind": each.kind,
-                "use": uses.get(each.name, "left out"),
-                "missing": f"{each.missing:,}",
-                "range": each.extent,
+                "column": column.name,
+                "kind": column.kind,
+                "use": uses.get(column.name, "left out"),
+                "missing": f"{column.missing:,}",
+                "range": column.extent,
             }
-            for each in self.columns
+            for column in self.columns
+            if column.name not in self.roles.get("watched", ())
         ]
 
     def values(self, name: str) -> NDArray[Any]:
@@ -109,8 +110,8 @@ class Store:
 def cached_store(paths: Sequence[Path], options: Any, request: Request, select: Callable[[], Selection]) -> Store:
     def decode(writer: cache.Writer) -> dict[str, Any]:
         selection = select()
-        table, columns = selection.table, selection.columns
-        vocabularies = {each.name: Vocabulary() for each in _of_kinds(columns, ("category", "text"))}
+        columns = selection.columns
+        vocabularies = {column.name: Vocabulary() for column in _of_kinds(columns, ("category", "text"))}
         dropped = 0
         for arrays, left_out in _convert(selection, vocabularies):
             for name, array in arrays.items():
@@ -118,22 +119,17 @@ def cached_store(paths: Sequence[Path], options: Any, request: Request, select: 
                 writer.append(name, array + writer.length(f"tokens {name[6:]}") if is_span else array)
             dropped += left_out
             request.progress("Converting rows", writer.length("numbers"), None)
-        notices = [
-            f"Skipped {each.layout.titles} title line(s) in {each.path.name}."
-            for each in table.shards[:3]
-            if each.layout.titles
-        ]
-        spelt = {name: each.spellings for name, each in vocabularies.items()}
+        spelt = {name: vocabulary.spellings for name, vocabulary in vocabularies.items()}
         return {
             "columns": list(map(asdict, columns)),
             "vocabularies": spelt,
             "dropped": dropped,
-            "notices": notices,
+            "notices": selection.table.notices(),
             "roles": selection.roles,
         }
 
-    entry = cache.cached(abridge(paths, 2), [paths, options], files.digest(paths), decode)
-    columns = [Column(**each) for each in entry.notes["columns"]]
+    entry = cache.cached(abridge(paths, 2), [paths, options, _RULES], files.digest(paths), decode)
+    columns = [Column(**column) for column in entry.notes["columns"]]
     store = Store(**entry.notes | {"columns": columns, "arrays": entry.arrays})
     for text in store.notices:
         request.notice(text)
@@ -143,14 +139,19 @@ def cached_store(paths: Sequence[Path], options: Any, request: Request, select: 
 def stores_in_passing(selection: Selection) -> Iterator[Store]:
     """The table a chunk at a time, for one pass that leaves nothing in the cache."""
     columns = selection.columns
-    vocabularies = {each.name: Vocabulary() for each in _of_kinds(columns, ("category", "text"))}
+    vocabularies = {column.name: Vocabulary() for column in _of_kinds(columns, ("category", "text"))}
     for arrays, _ in _convert(selection, vocabularies):
-        yield Store(columns, arrays, {name: each.spellings for name, each in vocabularies.items()})
+        yield Store(columns, arrays, {name: vocabulary.spellings for name, vocabulary in vocabularies.items()})
         vocabularies.update({name: Vocabulary() for name in vocabularies})
 
 
 def _of_kinds(columns: Sequence[Column], kinds: Sequence[str]) -> list[Column]:
     return [column for column in columns if column.kind in kinds]
+
+
+def _places(columns: Sequence[Column]) -> dict[str, int]:
+    starts = accumulate((column.width for column in columns), initial=0)
+    return {column.name: start for column, start in zip(columns, starts, strict=False)}
 
 
 def _convert(selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> Iterator[tuple[Arrays, int]]:
@@ -160,13 +161,18 @@ def _convert(selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> It
     names = [column.name for column in _of_kinds(selection.columns, (*NUMERIC, "category", "text"))]
     for distinct in selection.table.distinct_chunks(names):
         chunks, rows = dict(zip(names, distinct, strict=True)), len(distinct[0].places)
-        numbers, codes = np.empty((len(numeric), rows)), np.empty((len(categories), rows), np.int32)
+        numbers = np.empty((sum(column.width for column in numeric), rows))
+        codes = np.empty((len(categories), rows), np.int32)
         kept = np.ones(rows, bool)
-        for values, column in zip(numbers, numeric, strict=True):
+        for column, place in zip(numeric, _places(numeric).values(), strict=True):
             chunk = chunks[column.name]
-            values[:] = chunk.read(str(column.reader))[0][chunk.places]
+            if column.kind == "list":
+                matrix = number_lists.as_matrix(chunk.lists()[0], column.width)
+                numbers[place : place + column.width] = matrix[chunk.places].T
+            else:
+                numbers[place] = chunk.read(str(column.reader), column.unit)[0][chunk.places]
             if column.name in required:
-                kept &= ~np.isnan(values)
+                kept &= ~np.isnan(numbers[place])
         for coded, column in zip(codes, categories, strict=True):
             chunk = chunks[column.name]
             text = _category_text(chunk)

@@ -8,16 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.readers.table import spellings
+from trainer.data.readers.table import number_lists, spellings, units
 from trainer.data.readers.table.distinct import Distinct
-from trainer.data.readers.table.spellings import READERS, Values
+from trainer.data.readers.table.spellings import DIGIT_DATES, Values
 
 MAX_DISTINCT = 1_000_000
 _DISTINCT_NUMBERS = 100  # enough to tell codes from amounts
 RIVALS = {"point": "comma", "dmy": "mdy"}
 _TELLS_APART = {"comma": "[.,]", "mdy": r"^\D*\d\d?\D"}  # without such a value, a reader agrees with its rival
 _SURELY_A_POINT = r"\.\d\d?$|\.\d{4}|^-?0?\.\d"
-_PLAIN_NUMBER = re.compile(r"-?[\d.]+")
+_PLAIN_NUMBER = re.compile(r"-?[\d.]+(e[-+]?\d+)?")
+
+Cell = tuple[int, str]  # a row, and its value
+Results = dict[str, tuple[Values, NDArray[np.bool_]]]  # by reader: the values, and which of them it cannot take
 
 
 @dataclass
@@ -26,64 +29,111 @@ class Reading:
 
     good: int = 0
     bad: int = 0
-    first_bad: tuple[int, str] | None = None  # row and value
-    unlike_rival: tuple[int, str] | None = None  # the first value that the rival reader takes for another
+    first_bad: Cell | None = None
+    unlike_rival: Cell | None = None  # the first value that the rival reader takes for another
     low: float = np.inf
     high: float = -np.inf
     is_whole: bool = True
 
 
 @dataclass
+class Lists:
+    """How a column fares as lists of numbers."""
+
+    filled: int = 0
+    items: int = 0
+    longest: int = 0
+    first_bad: Cell | None = None
+
+
+@dataclass
 class Survey:
-    counts_all: bool  # whether to count distinct values far, though they are numbers
-    forced: tuple[str, ...] = ()  # readers that are kept, however badly they fare, until another is sure
-    readings: dict[str, Reading] = field(default_factory=lambda: {name: Reading() for name in READERS})
+    readings: dict[str, Reading]  # of the readers that may still fit
+    keeps_readers: bool = False  # however badly they fare, until another is sure
+    counts_all: bool = False  # whether to count distinct values far, though they are numbers
+    seeks_form: bool = False  # whether the first filled cells are yet to show a unit or lists
+    seeks_codes: bool = False  # whether leading zeros matter
+    unit: str | None = None
+    lists: Lists | None = None
+
     rows: int = 0
     empty: int = 0
     words: float = 0.0
     distinct: set[str] = field(default_factory=set)
     rows_counted: int = 0  # when `distinct` was last added to
     counts_rows: bool = True  # the values so far are 0, 1, 2, ... or 1, 2, 3, ...
+    has_leading_zeros: bool = False
 
     def add(self, chunk: Distinct) -> None:
+        if self.seeks_form:
+            self._find_form(chunk)
+        if self.lists:
+            self._add_lists(chunk, self.lists)
+        if self.lists and not self.lists.first_bad:
+            self.readings = {}
+        else:
+            self._add_readings(chunk)
+            self.counts_rows = self.counts_rows and self._counts_on(chunk)
+            if self.seeks_codes and not self.has_leading_zeros and self._pads_with_zeros(chunk):
+                self.has_leading_zeros = self.counts_all = True
+            self._add_words(chunk)
+        self.rows += len(chunk.places)
+        if not self.keeps_readers:  # one that fails on much of a column is not how the column is meant
+            slack = 20 if self.rows < 200 else 0
+            self.readings = {name: fit for name, fit in self.readings.items() if fit.bad <= max(fit.good, slack)}
+
+    def _find_form(self, chunk: Distinct) -> None:
+        if number_lists.may_hold(chunk.values):
+            self.lists = Lists()
+        elif pa.types.is_string(chunk.values.type) and not all(map(_is_plain_number, chunk.values[:3].to_pylist())):
+            text = chunk.text()[:2_000]
+            filled = text.filter(~spellings.means_missing(text))
+            if not len(filled):
+                return
+            self.unit = units.usual_unit(filled)
+        self.seeks_form = False
+
+    def _add_lists(self, chunk: Distinct, found: Lists) -> None:
+        lists, bad = chunk.lists()
+        lengths = number_lists.lengths(lists)
+        found.filled += chunk.rows_with(lengths > 0)
+        found.items += int(lengths[chunk.places].sum())
+        found.longest = max(found.longest, int(lengths.max()))
+        found.first_bad = found.first_bad or self._first(chunk, bad)
+
+    def _add_readings(self, chunk: Distinct) -> None:
         results = self._read(chunk)
         for name, (values, bad) in results.items():
             reading, is_lacking = self.readings[name], np.isnan(values)
-            good, reading.good = values, reading.good + len(chunk.places)
+            reading.good += len(chunk.places)
+            good = values
             if is_lacking.any():
-                good, reading.good = values[~is_lacking], reading.good - chunk.rows_with(is_lacking)
+                good = values[~is_lacking]
+                reading.good -= chunk.rows_with(is_lacking)
                 reading.bad += chunk.rows_with(bad)
                 reading.first_bad = reading.first_bad or self._first(chunk, bad)
-            reading.low, reading.high = good.min(initial=reading.low), good.max(initial=reading.high)
+            reading.low = good.min(initial=reading.low)
+            reading.high = good.max(initial=reading.high)
             reading.is_whole = reading.is_whole and bool((good == good.round()).all())
-            if RIVALS.get(name) in results and not reading.unlike_rival:
-                reading.unlike_rival = self._first(chunk, abs(values - results[RIVALS[name]][0]) > 0)
-        self.counts_rows = self.counts_rows and self._counts_on(chunk)
-        self._add_words(chunk)
-        self.rows += len(chunk.places)
-        # A reader that fails on much of a column is not how the column is meant.
-        self.readings = {
-            name: each
-            for name, each in self.readings.items()
-            if each.bad <= max(each.good, 20 * (self.rows < 200)) or name in self.forced
-        }
+            rival = results.get(RIVALS.get(name, ""))
+            if rival and rival[0] is not values and not reading.unlike_rival:
+                reading.unlike_rival = self._first(chunk, abs(values - rival[0]) > 0)
 
-    def _counts_on(self, chunk: Distinct) -> bool:
-        if "point" not in self.readings or (first := self.readings["point"].low) not in (0, 1):
-            return False
-        return np.array_equal(chunk.read("point")[0][chunk.places], first + self.rows + np.arange(len(chunk.places)))
-
-    def _read(self, chunk: Distinct) -> dict[str, tuple[Values, NDArray[np.bool_]]]:
-        results: dict[str, tuple[Values, NDArray[np.bool_]]] = {}
-        are_numbers = False
+    def _read(self, chunk: Distinct) -> Results:
+        """The chunk under each reader. Those that it rules out are dropped."""
+        results: Results = {}
+        sure = None  # a reader of numbers that takes the whole chunk
         for name in list(self.readings):
+            may_rival = name == "comma" and sure and not _any_match(chunk.values, _SURELY_A_POINT)
             twin = next((first for first, rival in RIVALS.items() if rival == name and first in results), None)
-            ruled_out = are_numbers and (name != "comma" or _any_match(chunk.values, _SURELY_A_POINT))
-            if twin and not ruled_out and not _any_match(chunk.values, _TELLS_APART[name]):
+            if sure and not may_rival:
+                del self.readings[name]
+            elif twin and not _any_match(chunk.values, _TELLS_APART[name]):
                 results[name] = results[twin]
-            elif not ruled_out and (name in self.forced or self._may_fit(name, chunk)):
-                results[name] = values, bad = chunk.read(name)
-                are_numbers |= name == "point" and not bad.any() and not np.isnan(values).all()
+            elif self.keeps_readers or self._may_fit(name, chunk):
+                results[name] = values, bad = chunk.read(name, self.unit)
+                if name in ("point", "comma") and not bad.any() and not np.isnan(values).all():
+                    sure = name
             else:
                 del self.readings[name]
         return results
@@ -92,13 +142,25 @@ class Survey:
         """A look at a few values saves reading a million numbers as dates."""
         if self.readings[name].good or len(chunk.values) < 30:
             return True
-        if name == "point" and _PLAIN_NUMBER.fullmatch(str(chunk.values[0])):
+        if name == "point" and _is_plain_number(str(chunk.values[0])):
             return True
         spread = np.linspace(0, len(chunk.values) - 1, 20).astype(int)
-        return not Distinct(chunk.values.take(spread), spread, chunk.declared_missing).read(name)[1].mean() > 0.7
+        _, bad = Distinct(chunk.values.take(spread), spread, chunk.declared_missing).read(name, self.unit)
+        return bool(bad.mean() <= 0.7)
+
+    def _counts_on(self, chunk: Distinct) -> bool:
+        if "point" not in self.readings or (first := self.readings["point"].low) not in (0, 1):
+            return False
+        values, _ = chunk.read("point", self.unit)
+        return np.array_equal(values[chunk.places], first + self.rows + np.arange(len(chunk.places)))
+
+    def _pads_with_zeros(self, chunk: Distinct) -> bool:
+        numbers = self.readings.get("point")
+        is_dated = any(name in self.readings and not self.readings[name].bad for name in DIGIT_DATES)
+        return bool(numbers and numbers.is_whole) and not is_dated and _any_match(chunk.values, r"^0\d+$")
 
     def _add_words(self, chunk: Distinct) -> None:
-        is_readable = any(each.good and not each.bad for each in self.readings.values())
+        is_readable = any(reading.good and not reading.bad for reading in self.readings.values())
         if is_readable and not self.counts_all:
             if len(self.distinct) < _DISTINCT_NUMBERS:
                 self.distinct.update(chunk.text()[:_DISTINCT_NUMBERS].to_pylist())
@@ -112,11 +174,15 @@ class Survey:
             words = pc.count_substring_regex(text, r"\p{Han}|[^\s\p{Han}]+").to_numpy()
             self.words += float(words[chunk.places].sum())
 
-    def _first(self, chunk: Distinct, among: NDArray[np.bool_]) -> tuple[int, str] | None:
+    def _first(self, chunk: Distinct, among: NDArray[np.bool_]) -> Cell | None:
         if not among.any():
             return None
         row = int(among[chunk.places].argmax())
         return self.rows + row, str(chunk.values[int(chunk.places[row])])
+
+
+def _is_plain_number(cell: str) -> bool:
+    return bool(_PLAIN_NUMBER.fullmatch(cell))
 
 
 def _any_match(values: pa.Array, pattern: str) -> bool:
