@@ -14,7 +14,8 @@ from torch import nn
 import trainer
 from trainer.config.component import Component
 from trainer.config.settings import OptimConfig
-from trainer.engine.shortcuts.convolutions import speed_up
+from trainer.engine.shortcuts.convolutions import pool_before_relu
+from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer
 
 WHOLE = "config=blobs.yaml data.val_fraction=0 data.test_fraction=0"
@@ -265,7 +266,7 @@ def test_pooling_before_relu_changes_no_value_and_no_gradient(pool, in_place):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(in_place), pool, nn.Flatten())
     sped_up, images = copy.deepcopy(plain), torch.randn(4, 2, 11, 11).round()
-    speed_up(sped_up, copy.deepcopy(plain), attempt=lambda _: 1 / 0)  # which turns channels-last down
+    pool_before_relu(sped_up)
     assert ("forward" in vars(sped_up)) == isinstance(pool, nn.MaxPool2d) and isinstance(sped_up[1], nn.ReLU)
     outputs = [model(images) for model in (plain, sped_up)]
     for output in outputs:
@@ -285,7 +286,11 @@ def test_the_direct_call_of_adam_equals_torchs_own_also_past_unused_parameters(n
     ours = copy.deepcopy(theirs)
     optimizers = {
         theirs: getattr(torch.optim, name)(theirs.parameters(), fused=True, **options),
-        ours: Optimizer(ours, OptimConfig(Component(f"torch.optim.{name}", options))),
+        ours: Optimizer(
+            OptimConfig(Component(f"torch.optim.{name}", options)),
+            NamedParameters(ours, nn.Module()),
+            set(ours.parameters()),
+        ),
     }
     for step, inputs in enumerate(torch.randn(8, 5, 3)):
         for model, optimizer in optimizers.items():

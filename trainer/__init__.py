@@ -16,6 +16,7 @@ _PUBLIC = {
     "Members": "trainer.schema",
     "Batch": "trainer.data.batch",
     "Padded": "trainer.data.batch",
+    "Callback": "trainer.engine.callbacks",
     "Task": "trainer.tasks.task",
     "Classification": "trainer.tasks.classification",
     "Regression": "trainer.tasks.regression",

@@ -9,10 +9,11 @@ from trainer.report.text import plain, table
 def run_check(arguments: Arguments) -> int:
     config, notices = arguments.config()
     with importing():
-        from trainer.engine.build import assemble, with_every_default
+        from trainer.engine.build import build
         from trainer.engine.overview import facts
+        from trainer.engine.prepare import load_data, with_every_default
         from trainer.engine.range_test import settle_rate
-        from trainer.engine.state import Session
+        from trainer.engine.recipes import apply_recipe
         from trainer.runner.choices import choose
         from trainer.runner.group import Group
         from trainer.runner.runner import Runner
@@ -22,14 +23,15 @@ def run_check(arguments: Arguments) -> int:
         terminal.notice(text)
     runner = Runner(choose(config.runner), Group())
     with terminal, runner.tuned():
-        assembly = assemble(with_every_default(config), runner, terminal)
-        assembly.config = settle_rate(assembly, terminal.notice)
-        session = Session(assembly)
+        config = with_every_default(config)
+        data = load_data(config, terminal)
+        config, _ = apply_recipe(config, data)
+        state = build(settle_rate(config, data, runner.choices, terminal.notice), data, runner, terminal)
 
-    terminal.console.print(plain(to_yaml(session.config)), soft_wrap=True)
-    terminal.show_facts(facts(session), assembly.data.details)
+    terminal.console.print(plain(to_yaml(state.config)), soft_wrap=True)
+    terminal.show_facts(facts(state), data.details)
     layers = table("layer", "type", "output", "parameters", right=1)
-    for layer in session.assembly.layers:
+    for layer in state.dry_run.layers:
         layers.add_row(*map(plain, (layer.name, layer.kind, layer.output, f"{layer.parameters:,}")))
     verdict = "A trial batch went forward and backward. This config is ready to train."
     terminal.console.print(layers, "", verdict, sep="\n")

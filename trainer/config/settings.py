@@ -24,7 +24,7 @@ PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}  # under `
 # The option each slot starts from.
 DEFAULT_OPTIONS = {"data": "arrays", "model": "mlp", "task": "auto", "optim": "adamw", "schedule": "constant"}
 # These describe one invocation, not the run, so its config.yaml leaves them out.
-TRANSIENT_KEYS = ("train.stop_at", "train.time_limit", "run.dir", "run.resume", "trust")
+TRANSIENT_KEYS = ("train.stop_at", "train.time_limit", "train.profile", "run.dir", "run.resume", "trust")
 _FOLLOWS_TARGET = {"follows_target": True}  # the key suits one class only, and goes when another is chosen
 
 
@@ -66,6 +66,7 @@ class TaskConfig(Slot):
     # Names, or your own. By default, by task.
     metrics: tuple[str | Component, ...] | None = field(default=None, metadata=_FOLLOWS_TARGET)
     output: int | str | None = None  # The key, attribute or position to take from a model that returns several things.
+    whole_batch: bool | Auto = "auto"  # The loss couples samples, so it gets the whole step's outputs. `auto` tests it.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class GroupConfig:
 class OptimConfig(Slot):
     groups: tuple[GroupConfig, ...] = ()  # `[{match: "head.*", lr: 0.1, weight_decay: 0}]`. The first match counts.
     freeze: tuple[str, ...] = ()  # Patterns or module names. A module that is wholly frozen runs in eval mode.
+    # Updates taken in turn on each batch: `{critic: {match: "critic.*", repeat: 2, lr: 1e-4}, ...}`.
+    phases: dict[str, Component | dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class TrainConfig:
     ema: Fraction | None = None  # The decay of an average of the weights, which is then what gets scored.
     log_every: Count = 50  # In steps.
     eval_every: Count | None = None  # In steps. By default after each epoch.
+    profile: bool = False  # Profile a few steps, and write a Chrome trace in the run. For one invocation only.
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,8 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    # Your own `trainer.Callback`s, each a `_target_`, by name or in a list.
+    callbacks: dict[str, Component | None] | tuple[Component, ...] | None = None
     loggers: tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...] = ()  # Fed the metrics as they come.
     trust: bool = False  # Consent to build the classes that someone else's run names.
     origins: dict[str, str] = field(default_factory=dict, compare=False, repr=False, metadata={"internal": True})

@@ -1,157 +1,228 @@
-"""Build the data, the model and the task from a config, and make sure that they fit together."""
+"""`build`: from a config and its data to a state that is ready to step. Every verb that trains comes through here."""
 
-from collections.abc import Generator
-from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Any
+import copy
+import math
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from trainer.config.build import build, expect, parameters, with_defaults
-from trainer.config.imports import expose_user_code, locate
-from trainer.config.saved import with_values
-from trainer.config.settings import DEFAULT_OPTIONS, Config
-from trainer.data.batch import Batch
-from trainer.data.encoders.encoder import Encoder
+from trainer.config import build as components
+from trainer.config.component import located
+from trainer.config.settings import Config, ModelConfig
 from trainer.data.loading.streamed import unaware_of_ranks
-from trainer.data.source import Data, Epoch, Request, Source, Step
+from trainer.data.source import Data
 from trainer.engine import warm_start
-from trainer.engine.dry_run import Layer, disposable_copy, try_batch
+from trainer.engine.callbacks import Callbacks, build_callbacks
+from trainer.engine.dry_run import DryRun, Trier
 from trainer.engine.events import Observer
-from trainer.engine.recipes import apply_recipe
-from trainer.engine.shortcuts.convolutions import speed_up
-from trainer.errors import Refused
-from trainer.optim.groups import freeze
-from trainer.runner.group import Group
+from trainer.engine.loader import Loader
+from trainer.engine.means import RunningMeans
+from trainer.engine.modes import Modes
+from trainer.engine.monitor import monitor_direction
+from trainer.engine.objective import LossTraits, Objective
+from trainer.engine.profiling import Profiler
+from trainer.engine.progress import Progress
+from trainer.engine.shortcuts.convolutions import speed_up_convolutions
+from trainer.engine.shortcuts.frozen_features import use_frozen_features
+from trainer.engine.state import TrainState, load_part
+from trainer.engine.tracing import traced
+from trainer.errors import Refused, abridge
+from trainer.optim.averaging import WeightAverage
+from trainer.optim.groups import NamedParameters, freeze
+from trainer.optim.optimizer import Optimizer
+from trainer.optim.phases import Phase, plan_phases
+from trainer.optim.scheduler import Length, build_scheduler, refuse_doubts
 from trainer.runner.runner import Runner
+from trainer.runner.strategies.auto import build_strategy
 from trainer.schema import Schema
-from trainer.seeding import seed_everything
-from trainer.tasks.auto import build_task, wanted_target
-from trainer.tasks.task import Task
-
-_TRIAL_SAMPLES = 5  # more than one and unlike most layer sizes, so that a confusion of dimensions shows
-_CHECKED_TARGETS = 64
+from trainer.seeding import derive, seed_everything
+from trainer.store.checkpoints import Parts
+from trainer.tasks.auto import build_task
 
 
-@dataclass
-class Assembly:
-    config: Config
-    runner: Runner
-    data: Data
-    model: nn.Module
-    task: Task
-    layers: list[Layer] = field(default_factory=list)
-    derived: dict[str, Any] = field(default_factory=dict)  # the keys that the recipe set
-    called: nn.Module | None = None  # what batches go through, where that is only a part of the model
+def build(
+    config: Config, data: Data, runner: Runner, observer: Observer, checkpoint: Parts | None = None
+) -> TrainState:
+    """Every replica calls this at the same time. Whatever cannot work is refused here, before anything is written."""
+    group, length = runner.group, _length(config, data)
+    with group.sharing_errors(), unaware_of_ranks():
+        loader, objective, modes, dry_run = _build_and_try_either_reading(config, data, runner, length)
+        model, task = objective.model, objective.task
+        if checkpoint:
+            load_part("model", model, checkpoint)
+            load_part("task_tensors", objective.task_tensors, checkpoint)
+        elif config.model.weights:
+            warm_start.start_from_weights(model, config, loader.data, observer.notice)
+        _refuse_uncuttable(config, objective.traits, runner.choices.replicas)
+        for notice in _notices(loader.data.schema, objective, modes, dry_run):
+            observer.notice(notice)
+        loader = use_frozen_features(config, objective, loader, observer)
+        if runner.choices.compile:
+            objective.compile_training()
 
-    def steps(self, split: str, **position: Any) -> Generator[Step, None, None]:
-        """One pass over a split. `position` gives the fields of `Epoch` that differ from a plain evaluation's."""
-        data, runner = self.config.data, self.runner
-        usual: Any = {"batch_size": data.batch_size, "workers": data.workers, "memory_limit": data.memory_limit}
-        place = {"replicas": runner.group, "dtype": runner.dtype, "device": runner.device}
-        epoch = Epoch(self.data.schema, seed=self.config.seed, **(usual | place | position))
-        return self.data.splits[split].steps(epoch)
+    strategy = build_strategy(runner, objective)
 
-
-def with_every_default(config: Config) -> Config:
-    """The config with its targets imported, their arguments checked, and our classes' defaults written out."""
-    expose_user_code(config)
-    if wants_range_test(config):
-        return with_values(with_every_default(with_values(config, {"optim.lr": 1.0})), {"optim.lr": "auto"})
-    slots = {name: getattr(config, name) for name in DEFAULT_OPTIONS}
-    filled: Any = {name: replace(slot, component=with_defaults(slot.component)) for name, slot in slots.items()}
-    return replace(config, **filled)
-
-
-def wants_range_test(config: Config) -> bool:
-    return config.optim.component.args.get("lr") == "auto"
-
-
-def assemble(
-    config: Config, runner: Runner, observer: Observer, encoder: Encoder | None = None, has_weights: bool = False
-) -> Assembly:
-    """Every replica does this alone and comes to the same result. A run that goes on brings its `encoder`."""
-    with unaware_of_ranks():
-        source, request = open_source(config, observer)
-        data = source.load(replace(request, encoder=encoder or warm_start.earlier_encoder(config)))
-        config, derived = apply_recipe(config, data)
-        try:
-            assembly = _assemble_and_try(config, runner, data)
-        except Refused as refusal:
-            if not data.other_reading:
-                raise
-            try:
-                assembly = _assemble_and_try(config, runner, replace(data, schema=data.other_reading))
-            except Refused:
-                raise refusal from None
-    if config.model.weights and not has_weights:
-        warm_start.start_from_weights(assembly.model, config, assembly.data, observer.notice)
-    if any(each.has_mask for each in data.schema.inputs.values()) and not assembly.task.takes_mask:
-        observer.notice("Inputs of different lengths are padded with zeros. A `mask` argument of forward shows where.")
-    return replace(assembly, derived=derived)
+    with group.sharing_errors():
+        monitor, where = config.train.monitor, located("train.monitor", config.origins)
+        splits = loader.validation_splits
+        higher_is_better = monitor_direction(monitor, config.train.monitor_mode, where, task, dry_run, splits)
+        parameters = NamedParameters(model, objective.task_tensors)
+        seed_everything(derive(config.seed, "callbacks"))
+        callbacks = build_callbacks(config.callbacks)
+        if config.train.profile and group.is_leader:
+            callbacks["train.profile"] = Profiler(length.steps, observer.notice)
+        state = TrainState(
+            config=config,
+            runner=runner,
+            strategy=strategy,
+            loader=loader,
+            length=length,
+            higher_is_better=higher_is_better,
+            dry_run=dry_run,
+            model=model,
+            task=task,
+            objective=objective,
+            modes=modes,
+            parameters=parameters,
+            phases=_build_phases(config, parameters, length, higher_is_better),
+            average=WeightAverage(model, config.train.ema) if config.train.ema else None,
+            callbacks=Callbacks(callbacks),
+            progress=Progress(),
+            means=RunningMeans(group),
+        )
+        _refuse_unworkable(state)
+        state.load_state_dict(checkpoint or {})
+    return state
 
 
-def open_source(config: Config, observer: Observer) -> tuple[Source, Request]:
-    data, model = config.data.component, config.model.component
-    source = expect(data, build(data), Source, "a data source; a Dataset goes under data.train, with data=custom")
-    sized = {"num_classes", "out_features", "schema"} & parameters(locate(model)).keys() - model.args.keys()
-    pretrained = model.args.get("name") if getattr(locate(model), "brings_preprocessing", False) else None
-    request = Request(config.data, config.seed, wanted_target(config.task), observer.notice, observer.preparing)
-    return source, replace(
-        request, needs_classes=bool(sized), pretrained=pretrained, earlier_rows=warm_start.earlier_rows(config)
-    )
+def build_objective(
+    config: Config, schema: Schema, runner: Runner, traits: LossTraits, model: nn.Module | None = None
+) -> Objective:
+    """The task and, unless one is given, the model, on the runner's device."""
+    seed_everything(derive(config.seed, "task"))
+    task = build_task(config.task, schema)
+    if model is None:
+        seed_everything(config.seed)
+        model = build_model(config.model, task.model_sizes(schema))
+    task.bind(schema, config.task, model)
+    objective = Objective(model, task, runner, traits).to(runner.device)
+    return objective.double() if runner.dtype == torch.float64 else objective
 
 
-def build_model(config: Config, schema: Schema, runner: Runner) -> nn.Module:
-    component, sizes = config.model.component, build_task(config.task.component, schema).model_sizes(schema)
-    seed_everything(config.seed)
-    model: nn.Module = expect(component, build(component, offered=sizes), nn.Module, "an nn.Module")
+def build_model(config: ModelConfig, sizes: dict[str, object]) -> nn.Module:
+    built = components.build(config.component, offered=sizes)
+    model: nn.Module = components.expect(config.component, built, nn.Module, "an nn.Module")
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # the same gradient, in the form that every optimizer and reduction takes
-    return model.to(runner.device).double() if runner.dtype == torch.float64 else model.to(runner.device)
+    return model
 
 
-def bind_task(config: Config, schema: Schema, model: nn.Module, runner: Runner) -> Task:
-    task = build_task(config.task.component, schema)
-    task.bind(schema, config.task, model)
-    if task.criterion:
-        task.criterion.to(runner.device, runner.dtype)
-    return task
+def _build_and_try_either_reading(
+    config: Config, data: Data, runner: Runner, length: Length
+) -> tuple[Loader, Objective, Modes, DryRun]:
+    """Some data can be presented in two ways, of which a model may take only the second."""
+    refusals = []
+    for schema in filter(None, (data.schema, data.other_reading)):
+        loader = Loader(replace(data, schema=schema), config.data, config.seed, runner)
+        try:
+            return loader, *_build_and_try(config, loader, length)
+        except Refused as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
-def _assemble_and_try(config: Config, runner: Runner, data: Data) -> Assembly:
-    model = build_model(config, data.schema, runner)
-    assembly = Assembly(config, runner, data, model, bind_task(config, data.schema, model, runner))
+def _build_and_try(config: Config, loader: Loader, length: Length) -> tuple[Objective, Modes, DryRun]:
+    schema, runner, traits = loader.data.schema, loader.runner, LossTraits()
+    objective = build_objective(config, schema, runner, traits)
+    objective.context.total_steps = length.steps
+    if any(nn.parameter.is_lazy(parameter) for parameter in objective.parameters()):
+        _size_lazy_layers(objective, config, loader)
+    freeze(NamedParameters(objective.model, objective.task_tensors), config.optim)
+
+    throwaway = build_objective(config, schema, runner, traits, _copy_of(objective.model, config.model))
+    throwaway.context.total_steps = length.steps
+    freeze(NamedParameters(throwaway.model, throwaway.task_tensors), config.optim)
+    trier = Trier(throwaway, config, loader)
+    dry_run = trier.run()
+    speed_up_convolutions(objective.model, throwaway.model, trier.try_batches, config)
+    return objective, Modes(objective), dry_run
+
+
+def _copy_of(model: nn.Module, config: ModelConfig) -> nn.Module | None:
+    """None if it holds something that cannot be copied, such as a lock or a non-leaf tensor."""
+    # Our own models never write to a frozen weight, so a large one need not be held twice.
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad and config.component.is_ours]
+    try:
+        return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen})
+    except Exception:
+        return None
+
+
+def _size_lazy_layers(objective: Objective, config: Config, loader: Loader) -> None:
+    modes = {module: module.training for module in objective.modules()}
+    batch = loader.first_batch("train", 2)
+    seed_everything(config.seed)
+    objective.eval()
+    with traced(objective.model, batch, []):
+        for phase in config.optim.phases or [None]:
+            objective.context.phase = phase
+            (objective if objective.calls_model_itself else objective.output)(batch.map(torch.Tensor.clone))
+    objective.context.logged.clear()
+    for module, was_training in modes.items():
+        module.training = was_training
+
+
+def _build_phases(config: Config, parameters: NamedParameters, length: Length, higher_is_better: bool) -> list[Phase]:
+    refuse_doubts(config.schedule, higher_is_better)
+    phases = []
+    for plan in plan_phases(config.optim, parameters):
+        optimizer = Optimizer(plan.config, parameters, plan.parameters, is_private=not config.callbacks)
+        scheduler = build_scheduler(optimizer, config.schedule, length, higher_is_better)
+        others = [parameter for parameter in parameters.names if parameter not in plan.parameters]
+        phases.append(Phase(plan.name, plan.repeat, optimizer, scheduler, others))
+    return phases
+
+
+def _length(config: Config, data: Data) -> Length:
+    per_epoch = data.splits["train"].steps_per_epoch(config.data.batch_size)
+    if per_epoch is None:
+        return Length(config.train.steps, config.train.epochs)
+    steps = config.train.steps or (config.train.epochs or 0) * per_epoch
+    return Length(steps, math.ceil(steps / per_epoch))
+
+
+def _refuse_uncuttable(config: Config, traits: LossTraits, replicas: int) -> None:
     micro = config.train.micro_batch_size
-    size = min(_TRIAL_SAMPLES, config.data.batch_size, micro if isinstance(micro, int) else _TRIAL_SAMPLES)
-    batches = {split: _first_batch(assembly, split, size) for split in data.splits}
-    if config.task.loss and assembly.task.criterion and assembly.task.target_kind in ("classes", "values"):
-        assembly.task.criterion.check_target(_first_batch(assembly, "train", _CHECKED_TARGETS).target)
-
-    def attempt(candidate: nn.Module, splits: list[str]) -> list[Layer]:
-        task = bind_task(config, data.schema, candidate, runner)
-        layers = try_batch(candidate, task, batches["train"], runner)
-        for split in splits:
-            try_batch(candidate, task, batches[split], runner, training=False)
-        return layers
-
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        seed_everything(config.seed)
-        try_batch(model, assembly.task, batches["train"], runner, training=False)
-    freeze(model, config.optim)
-    candidate = disposable_copy(model, lambda: build_model(config, data.schema, runner))
-    evaluated = [split for split in batches if split != "train"]
-    assembly.layers = attempt(candidate, evaluated)
-    speed_up(model, candidate, lambda changed: attempt(changed, evaluated[:1]))
-    return assembly
+    is_cut = replicas > 1 or micro == "auto" or (micro or math.inf) < config.data.batch_size
+    if is_cut and traits.whole_batch and traits.output_axes is None:
+        raise Refused(
+            "The loss couples the samples of a batch, or is not their mean, so micro-batches and replicas would change "
+            "it. Give your task a forward(model, batch) that returns a row for each sample and a loss(output, batch), "
+            "or use one replica and no train.micro_batch_size. If each part's own loss is what you want, set "
+            "task.whole_batch=false."
+        )
 
 
-def _first_batch(assembly: Assembly, split: str, size: int) -> Batch:
-    augmented = split == "train" and assembly.data.splits[split].augments
-    with closing(assembly.steps(split, batch_size=size, replicas=Group(), workers=0, training=augmented)) as steps:
-        step = next(steps, None)
-    if step is None:
-        raise Refused(f"data.{split} has no samples the second time it is read. Its __iter__ must start afresh.")
-    return assembly.runner.place(step.batch)
+def _refuse_unworkable(state: TrainState) -> None:
+    config = state.config
+    if state.runner.scaler.is_enabled() and any(phase.optimizer.needs_closure for phase in state.phases):
+        raise Refused(f"{config.optim.component.name} cannot run in fp16. Set runner.precision=fp32 or bf16.")
+    needs = {
+        "train.patience": config.train.patience,
+        "The plateau schedule": state.phases[0].scheduler.needs_validation,
+    }
+    for what, needs_validation in needs.items():
+        if needs_validation and not state.loader.validation_splits:
+            raise Refused(f"{located(what, config.origins)} needs a validation split, and this data has none.")
+
+
+def _notices(schema: Schema, objective: Objective, modes: Modes, dry_run: DryRun) -> list[str]:
+    notices = list(dry_run.notices)
+    if modes.kept_in_eval_mode:
+        notices.append(f"Staying in eval mode, as the constructor left them: {abridge(modes.kept_in_eval_mode, 6)}.")
+    is_padded = any(field.has_mask for field in schema.inputs.values())
+    if is_padded and not objective.task.takes_mask and not objective.calls_model_itself:
+        notices.append("Inputs of different lengths are padded with zeros. A `mask` argument of forward shows where.")
+    return notices

@@ -1,73 +1,161 @@
-"""Try one batch on a copy of the model, so that what cannot work is refused before the first step."""
+"""Try a batch on a throwaway copy of the model and the task, so that what cannot work is refused before training."""
 
-import copy
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from trainer.config.settings import Config
 from trainer.data.batch import Batch, map_tensors
-from trainer.engine.norms import running_statistics
-from trainer.errors import Refused, TrainerError, user_frames
-from trainer.runner.runner import Runner
+from trainer.engine import probes
+from trainer.engine.loader import Loader
+from trainer.engine.means import qualified
+from trainer.engine.modes import Modes
+from trainer.engine.objective import Objective
+from trainer.engine.tracing import MISFITS, Layer, traced
+from trainer.errors import Refused, user_frames
+from trainer.optim.groups import NamedParameters
+from trainer.optim.phases import plan_phases
+from trainer.runner.norms import tolerating_one_sample
 from trainer.schema import Members
-from trainer.tasks.task import Task, describe_value
+from trainer.tasks.losses import Loss
+from trainer.tasks.task import Task, overrides
+from trainer.tasks.terms import UNNAMED, Terms, describe_value
 
-# What torch raises for tensors that do not fit. Anything else is a fault in the user's code.
-_MISFITS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
+_TRIAL_SAMPLES = 5  # more than one and unlike most layer sizes, so that a confusion of dimensions shows
+_CHECKED_TARGETS = 64
 
 
 @dataclass
-class Layer:
-    name: str
-    kind: str
-    output: str
-    parameters: int
+class DryRun:
+    """What was seen, besides the traits of the loss."""
+
+    layers: list[Layer] = field(default_factory=list)  # in the order they ran
+    term_names: list[str] = field(default_factory=list)  # of the losses that validation gives
+    logged_names: list[str] = field(default_factory=list)  # of the numbers that the task logs in validation
+    notices: list[str] = field(default_factory=list)
 
 
-def disposable_copy(model: nn.Module, rebuild: Callable[[], nn.Module]) -> nn.Module:
-    try:
-        return copy.deepcopy(model)
-    except Exception:  # it holds something that cannot be copied, such as a lock or a non-leaf tensor
-        return rebuild()
+class Trier:
+    """`objective` is the throwaway copy. It shares its traits with the real one, and this fills them in."""
 
+    def __init__(self, objective: Objective, config: Config, loader: Loader) -> None:
+        self.objective, self.task, self.traits = objective, objective.task, objective.traits
+        self.config, self.loader = config, loader
+        self.modes = Modes(objective)
+        self.phases = plan_phases(config.optim, NamedParameters(objective.model, objective.task_tensors))
+        micro = config.train.micro_batch_size
+        size = min(_TRIAL_SAMPLES, config.data.batch_size, micro if isinstance(micro, int) else _TRIAL_SAMPLES)
+        self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits}
+        self.seen = DryRun()
 
-def try_batch(model: nn.Module, task: Task, batch: Batch, runner: Runner, training: bool = True) -> list[Layer]:
-    """Forward, loss and, in training, backward. Returns the layers in the order they ran."""
-    layers: list[Layer] = []
-    batch = batch.map(Tensor.clone)
-    model.train(training)
-    with torch.set_grad_enabled(training), running_statistics(model, batch.size == 1):
-        with _traced(model, batch, layers), runner.autocast():
-            output = task.forward(model, batch)
-        task.check(output.outputs[0] if isinstance(output, Members) else output, batch)
-        loss = _try_loss(task, output, batch)
-        if not training:
-            _try_metrics(task, output, batch)
-        elif not loss.requires_grad:
-            raise Refused(
-                "The loss does not depend on any parameter that trains. Is the output detached, or an argmax?"
-            )
-        else:
-            loss.backward()
-    return layers
+    def run(self) -> DryRun:
+        criterion = self.task.criterion
+        if self.config.task.loss and isinstance(criterion, Loss) and self.task.target_kind in ("classes", "values"):
+            criterion.check_target(self.loader.first_batch("train", _CHECKED_TARGETS).target)
+        self.try_batches()
+        self._probe()
+        return self.seen
 
+    def try_batches(self) -> None:
+        """Forward, loss and backward on a training batch; forward, loss and metrics on one of each other split."""
+        self.seen.layers.clear()
+        for phase in self.phases:
+            self.objective.context.phase = phase.name
+            terms = self._try_training(phase.name, phase.parameters)
+            self.seen.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
+            self.traits.counts_first |= UNNAMED not in terms and not all(term.counts_samples for term in terms.values())
+            for split in self.batches.keys() - {"train"}:
+                self.objective.context.logged.clear()
+                self._try_evaluation(self.batches[split])
+                self.seen.logged_names += [qualified(phase.name, name) for name, _ in self.objective.context.logged]
 
-def _try_loss(task: Task, output: Any, batch: Batch) -> Tensor:
-    try:
-        returned = task.training_loss(output, batch)
-    except _MISFITS as error:
-        name = task.criterion.name if task.criterion else f"{type(task).__name__}.loss"
-        shapes = f"the output {describe_value(output)} and the target {describe_value(batch.target)}"
-        raise Refused(f"task.loss: {name} does not fit {shapes}: {error}\n{user_frames(error)}".strip()) from None
-    if not (isinstance(returned, tuple) and len(returned) == 2 and getattr(returned[0], "ndim", None) == 0):
-        found = describe_value(returned)
-        raise Refused(f"{type(task).__name__}.loss must return the summed loss and its count, but returned {found}.")
-    return returned[0]
+    def _try_training(self, phase: str | None, parameters: frozenset[torch.nn.Parameter]) -> Terms:
+        self.modes.train()
+        self.objective.zero_grad()
+        batch = self.batches["train"].map(Tensor.clone)
+        with tolerating_one_sample(self.objective) if batch.size == 1 else nullcontext():
+            terms, _ = self._try_loss(batch, self.seen.layers if not self.seen.layers else [])
+            loss = torch.stack([term.total for term in terms.values() if term.total.requires_grad] or [torch.zeros(())])
+            if loss.requires_grad:
+                loss.sum().backward()
+        if all(parameter.grad is None for parameter in parameters):
+            trained = f"that the phase {phase} trains" if phase else "that trains"
+            raise Refused(f"The loss does not depend on any parameter {trained}. Is the output detached, or an argmax?")
+        self.objective.zero_grad()
+        return terms
+
+    def _try_evaluation(self, batch: Batch) -> None:
+        self.objective.eval()
+        self.objective.context.training = False
+        try:
+            with torch.set_grad_enabled(self.traits.needs_gradients):
+                _, output = self._try_loss(batch.map(Tensor.clone), [])
+                _try_metrics(self.task, output, batch)
+        except Refused as refusal:
+            if self.traits.needs_gradients or "does not require grad" not in str(refusal):
+                raise
+            self.traits.needs_gradients = True
+            self._try_evaluation(batch)
+
+    def _try_loss(self, batch: Batch, layers: list[Layer]) -> tuple[Terms, Any]:
+        """The loss, and the model's output if the task has any use for one."""
+        objective, task, output = self.objective, self.task, None
+        if not objective.calls_model_itself or task.metrics or overrides(task, "check"):
+            with traced(objective.model, batch, layers):
+                output = objective.output(batch)
+            task.check(output.outputs[0] if isinstance(output, Members) else output, batch)
+        if objective.calls_model_itself:
+            with traced(objective.model, batch, [] if layers else layers):
+                return objective(batch), output
+        try:
+            return objective.loss(output, batch), output
+        except MISFITS as error:
+            name = task.criterion.name if isinstance(task.criterion, Loss) else f"{type(task).__name__}.loss"
+            shapes = f"the output {describe_value(output)} and the target {describe_value(batch.target)}"
+            raise Refused(f"task.loss: {name} does not fit {shapes}: {error}\n{user_frames(error)}".strip()) from None
+
+    def _probe(self) -> None:
+        """Find out how the batch may be cut. Our own tasks, losses and models are known to take any cut."""
+        config, traits, task = self.config, self.traits, self.task
+        has_own_loss = bool(config.task.loss) or not task.is_separable
+        has_own_model = not config.model.component.is_ours
+        is_weighted = self.batches["train"].weight is not None
+        if not (has_own_loss or has_own_model or is_weighted or config.task.whole_batch is True):
+            return
+        probe = probes.Probes(self.objective, self.loader.first_batch("train", probes.SAMPLES))
+        try:
+            if not self.objective.calls_model_itself and not config.optim.phases:
+                traits.output_axes = probe.output_axes()
+            if has_own_model and traits.output_axes and probe.model_mixes_samples(traits.output_axes):
+                self.seen.notices.append(
+                    "The model's output for a sample depends on the other samples in its batch. If that is not meant, "
+                    "look for an RNN or attention layer without batch_first=True, or a softmax over dimension 0."
+                )
+            if config.task.whole_batch == "auto":
+                traits.whole_batch = has_own_loss and self._couples_samples(probe)
+            else:
+                traits.whole_batch = config.task.whole_batch
+            if traits.whole_batch and traits.output_axes:
+                traits.reads_input = probe.loss_reads_input()
+        except Exception:  # it works only on a batch as it comes, which is to say whole
+            traits.output_axes, traits.whole_batch = None, has_own_loss and config.task.whole_batch is not False
+        if is_weighted and probe.loss_ignores_weights():
+            if traits.whole_batch or not traits.output_axes:
+                raise Refused(f"data.weights: the loss of {task.describe()} must use batch.weight, and does not.")
+            traits.ignores_weights = True
+
+    def _couples_samples(self, probe: probes.Probes) -> bool:
+        if self.traits.output_axes:
+            return probe.loss_couples_outputs(self.traits.output_axes)
+        for phase in self.phases:
+            self.objective.context.phase = phase.name
+            if probe.computed_loss_couples_samples():
+                return True
+        return False
 
 
 def _try_metrics(task: Task, output: Any, batch: Batch) -> None:
@@ -75,52 +163,14 @@ def _try_metrics(task: Task, output: Any, batch: Batch) -> None:
         given: tuple[Any, ...] = (output, batch.target)
         try:
             given = task.given_to(metric, output, task.compared(output, batch))
-            rows = map_tensors(Tensor.cpu, metric.measure(*given))
+            rows = map_tensors(lambda tensor: tensor.detach().cpu(), metric.measure(*given))
             with warnings.catch_warnings(action="ignore"):  # a few samples leave some metrics undefined
+                if metric.accumulator is not None:
+                    metric.accumulator.update(*rows)
                 metric.compute(rows)
         except ValueError:
             continue  # which scikit-learn's say with this
-        except _MISFITS as error:
+        except MISFITS as error:
             shapes = " and the target ".join(map(describe_value, given))
             refusal = f"task.metrics: {name} does not fit the output {shapes}: {error}"
             raise Refused(f"{refusal}\n{user_frames(error)}".strip()) from None
-
-
-@contextmanager
-def _traced(model: nn.Module, batch: Batch, layers: list[Layer]) -> Iterator[None]:
-    """Note each layer's output and, if the model fails, blame the innermost layer that was running."""
-    names = {module: name for name, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)}
-    running: list[tuple[nn.Module, Any]] = []
-
-    def enter(module: nn.Module, inputs: Any) -> None:
-        running.append((module, inputs))
-
-    def leave(module: nn.Module, _: Any, output: Any) -> None:
-        running.pop()
-        own = sum(parameter.numel() for parameter in module.parameters(recurse=False))
-        if own or not next(module.children(), None):
-            layers.append(Layer(names[module], type(module).__name__, describe_value(output), own))
-
-    hooks = [
-        hook for each in names for hook in (each.register_forward_pre_hook(enter), each.register_forward_hook(leave))
-    ]
-    try:
-        yield
-    except TrainerError:
-        raise
-    except _MISFITS as error:
-        module, inputs = running[-1] if running else (model, None)
-        if user_frames(error) and not isinstance(error, RuntimeError) and not _is_torch_layer(module):
-            raise
-        message = f"The model does not fit the data, whose input is {describe_value(batch.input)}."
-        if names.get(module):
-            layer = f"{type(module).__name__}({module.extra_repr()})"
-            message += f"\nLayer {names[module]}, {layer}, was given {describe_value(inputs)}."
-        raise Refused(f"{message}\n{type(error).__name__}: {error}\n{user_frames(error)}".strip()) from None
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def _is_torch_layer(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.")

@@ -2,16 +2,20 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from trainer.data.source import Step
-from trainer.engine.evaluate import evaluate
+from trainer.engine.callbacks import Run
+from trainer.engine.evaluate import Evaluator
 from trainer.engine.events import Observer
-from trainer.engine.state import Session
+from trainer.engine.state import TrainState
+from trainer.engine.step import Stepper
 from trainer.errors import Failed
-from trainer.signals import StopRequest
+from trainer.optim.phases import Phase
+from trainer.signals import StopNow, StopRequest
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.metrics_log import MetricsLog, Row
 from trainer.store.result import Status
@@ -19,44 +23,75 @@ from trainer.store.result import Status
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
+class Paused(Exception):
+    """A signal came while there were batches left to evaluate, or broke a read that had hung."""
+
+
 class Loop:
-    def __init__(self, session: Session, folder: Path, observer: Observer, stop: StopRequest, began: float) -> None:
-        self.session, self.progress, self.config = session, session.progress, session.config
-        self.group = session.assembly.runner.group
-        self.checkpoints, self.log = Checkpoints(folder), MetricsLog(folder)
+    def __init__(self, state: TrainState, folder: Path, observer: Observer, stop: StopRequest, began: float) -> None:
+        self.state, self.progress, self.callbacks = state, state.progress, state.callbacks
+        self.config, self.saving, self.group = state.config.train, state.config.checkpoint, state.runner.group
         self.observer, self.stop = observer, stop
-        limit = self.config.train.time_limit
-        self.deadline = math.inf if limit is None else began + limit
+        self.checkpoints, self.log = Checkpoints(folder), MetricsLog(folder)
+        self.stepper = Stepper(state, self._before_update if self.callbacks.before_update else None)
+        optimizer = state.phases[0].optimizer.members[0]
+        self.view = Run(state.model, state.task, optimizer, folder, self.group.is_leader, self.progress, state.means)
+        self.deadline = math.inf if self.config.time_limit is None else began + self.config.time_limit
         self.saved_at = self.reported_at = self.clock = time.monotonic()
+        self.saved_step = self.progress.step
         self.unreported_samples = 0
 
     def run(self) -> Status:
-        if status := self._end():
+        """Train until the run ends or pauses, and return which."""
+        if not self.progress.pending_row and (status := self._end()):
             return status
-        self.session.stepper.train_mode()
-        with closing(self._steps()) as steps:
-            while not status:
-                status = self._take(next(steps))
+        self.state.modes.train()
+        self._call(self.callbacks.on_start)
+        try:
+            status = self._finish_step(self.progress.pending_row, evaluates=True) if self.progress.pending_row else None
+            with closing(self._steps()) as steps:
+                while not status:
+                    status = self._take(next(steps))
+        except Paused:
+            status = "paused"
+            if self.progress.step > self.saved_step:
+                self._save()
+        self._call(self.callbacks.on_end)
         return status
+
+    def evaluator(self) -> Evaluator:
+        """One that raises `Paused` soon after a signal."""
+        phases = [phase.name for phase in self.state.phases]
+        return Evaluator(self.state.objective, self.state.loader, phases, self.stepper.micro_batch_size, self._watched)
 
     def _take(self, step: Step) -> Status | None:
         """One step and whatever falls due after it. Returns why the run ends here, if it does."""
-        session, progress, train = self.session, self.progress, self.config.train
-        epoch = progress.epoch + 1
-        rate = session.scheduler.before_step(progress.step, progress.epoch)
-        totals = session.stepper(step, progress.step, self._wants_attention())
-        progress.advance(step, totals.loss, totals.count)
-        session.scheduler.after_step(step.last)
-        if session.average:
-            session.average.update(progress.step)
+        state, progress, config = self.state, self.progress, self.config
+        number, epoch = progress.step + 1, progress.epoch + 1
+        is_last = number == config.steps if config.steps else step.last and epoch == config.epochs
+        evaluates = is_last or (_is_due(number, config.eval_every) if config.eval_every else step.last)
+        logs = evaluates or _is_due(number, config.log_every)
+
+        rates = [phase.scheduler.before_step(progress.step, progress.epoch) for phase in state.phases]
+        save_requested = self.stepper(step, self._wants_to_save(), logs_norm=logs)
+        progress.advance(step)
+        for phase in state.phases:
+            phase.scheduler.after_step(step.last)
+        if state.average:
+            state.average.update(number)
+        self._call(self.callbacks.after_step)
         self._report(step, epoch)
 
-        evaluation_is_due = _due(progress.step, train.eval_every) if train.eval_every else step.last
-        evaluates, status = evaluation_is_due or self._is_complete(), None
-        if evaluates or _due(progress.step, train.log_every):
-            status = self._log({"step": progress.step, "epoch": epoch, "lr": rate}, evaluates)
-        status = self._end() or status or ("paused" if totals.attention and self._agrees_to_pause() else None)
-        if status or evaluates or totals.attention or _due(progress.step, self.config.checkpoint.every_steps):
+        evaluates = evaluates or self._callback_stops()
+        row = {"step": number, "epoch": epoch, "lr": rates[0]} if logs or evaluates else None
+        return self._finish_step(row, evaluates, save_requested)
+
+    def _finish_step(self, row: Row | None, evaluates: bool, save_requested: bool = False) -> Status | None:
+        status = self._log(row, evaluates) if row else None
+        status = self._end() or status
+        if not status and save_requested and self._agrees_to_pause():
+            status = "paused"
+        if status or evaluates or save_requested or _is_due(self.progress.step, self.saving.every_steps):
             self._save()
         return status
 
@@ -66,55 +101,117 @@ class Loop:
         while True:
             epoch = progress.epoch
             place = {"number": epoch, "position": progress.position, "cursor": progress.cursor}
-            with closing(self.session.assembly.steps("train", training=True, **place)) as steps:
-                for step in steps:
+            with closing(self.state.loader.steps("train", training=True, **place)) as steps:
+                while step := self._read(steps):
                     self._charge("data")
                     yield step
             if progress.epoch == epoch:
                 raise Failed(f"data.train gave no more samples in epoch {epoch + 1}. Its __iter__ must start afresh.")
 
+    def _read(self, steps: Iterator[Step]) -> Step | None:
+        try:
+            with self.stop.interruptible():
+                return next(steps, None)
+        except StopNow:
+            if self.group.size > 1:  # the others are waiting for this step, and cannot join in a save
+                raise
+            raise Paused from None
+
+    def _watched(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """An evaluation's steps, until a signal has waited a second for it to end."""
+        signalled_at = math.inf
+        while step := self._read(steps):
+            if self.stop.signal:
+                signalled_at = min(signalled_at, time.monotonic())
+            if self.group.any(time.monotonic() - signalled_at > 1) and self._agrees_to_pause():
+                raise Paused
+            yield step
+
     def _log(self, row: Row, evaluates: bool) -> Status | None:
-        session = self.session
-        row["train/loss"] = self.progress.take_mean_loss()
-        validates = evaluates and session.validates
-        if validates:
-            with self._timed("evaluate"), session.scored_weights():
-                metrics = evaluate(session.assembly, "val", session.stepper.micro_batch_size)
-            session.stepper.train_mode()
-            # Taken from the leader, since machines that differ by a last bit must still take the same turns.
-            metrics, monitor = self.group.broadcast(metrics), self.config.train.monitor
-            improved = self.progress.judge(metrics, monitor, session.higher_is_better)
-            session.scheduler.after_evaluation(metrics[monitor], improved)
-            row |= metrics
+        """Evaluate if that is due, and write the step's row."""
+        state = self.state
+        self._read_means()
+        metrics = {}
+        if evaluates and state.loader.validation_splits:
+            self.progress.pending_row = row
+            metrics = self._validate()
+            self.progress.pending_row = None
+            self._read_means()
+        means = state.means.take(if_uncounted=0.0)
+        if state.phases[0].name:
+            means = {"loss": sum(means[f"{phase.name}/loss"] for phase in state.phases)} | means
+        row = row | {f"train/{name}": mean for name, mean in means.items()} | metrics
         if self.group.is_leader:
             self.log.append(row)
         self.observer.logged(row)
-        return "pruned" if validates and self.group.broadcast(self.observer.should_prune(row)) else None
+        return "pruned" if metrics and self.group.broadcast(self.observer.should_prune(row)) else None
+
+    def _validate(self) -> dict[str, float]:
+        state, monitor = self.state, self.config.monitor
+        state.objective.context.step = self.progress.step
+        try:
+            with self._timed("evaluate"), state.scored_weights():
+                metrics = self.evaluator().validate()
+        finally:
+            state.modes.train()
+        # Taken from the leader, since machines that differ by a last bit must still take the same turns.
+        metrics = self.group.broadcast(metrics)
+        improved = self.progress.note_evaluation(metrics, monitor, state.higher_is_better)
+        for phase in state.phases:
+            phase.scheduler.after_evaluation(metrics.get(monitor, math.nan), improved)
+        self._call(self.callbacks.after_evaluation, dict(metrics))
+        self._callback_stops()
+        return metrics
+
+    def _read_means(self) -> None:
+        if bad := self.state.means.read():
+            raise Failed(f"The loss became {bad[1]} at step {bad[0]}. Try a lower optim.lr, or train.clip_norm=1.")
 
     def _save(self) -> None:
-        with self._timed("save"), self.group.sharing_errors():
-            self.progress.read_losses()
-            if self.group.is_leader:
-                self.progress.log_length = self.log.sync()
-                progress, keep = self.progress, self.config.checkpoint.keep
-                self.checkpoints.save(progress.step, self.session.state(), progress.best_step, keep)
-        self.saved_at = self.clock
+        progress = self.progress
+        with self._timed("save"):
+            self._read_means()
+            with self.group.sharing_errors():
+                if self.group.is_leader:
+                    progress.log_length = self.log.sync()
+            parts = self.state.state_dict()
+            with self.group.sharing_errors():
+                if self.group.is_leader:
+                    self.checkpoints.save(progress.step, parts, progress.best_step, self.saving.keep)
+        self.saved_at, self.saved_step = self.clock, progress.step
 
-    def _is_complete(self) -> bool:
-        train = self.config.train
-        return self.progress.step >= train.steps if train.steps else self.progress.epoch >= (train.epochs or 0)
+    def _call(self, methods: list[Callable[..., None]], *arguments: Any) -> None:
+        """Call callbacks, which may well switch the model to eval mode and back, or forget to."""
+        if not methods:
+            return
+        for method in methods:
+            method(self.view, *arguments)
+        if self.state.model.training:
+            self.state.modes.keep_exceptions()
+        else:
+            self.state.modes.train()
+
+    def _before_update(self, phase: Phase) -> None:
+        self.view.optimizer = phase.optimizer.members[0]
+        self._call(self.callbacks.before_update)
+
+    def _callback_stops(self) -> bool:
+        """Whether a callback has asked to stop, on any replica."""
+        if self.state.config.callbacks:
+            self.progress.stop_requested = self.group.any(self.progress.stop_requested)
+        return self.progress.stop_requested
 
     def _end(self) -> Status | None:
-        train = self.config.train
-        if self._is_complete():
+        config, progress = self.config, self.progress
+        if progress.step >= config.steps if config.steps else progress.epoch >= (config.epochs or 0):
             return "finished"
-        if train.patience and self.progress.evaluations_since_best >= train.patience:
+        if progress.stop_requested or (config.patience and progress.evaluations_since_best >= config.patience):
             return "stopped_early"
-        return "paused" if train.stop_at is not None and self.progress.step >= train.stop_at else None
+        return "paused" if config.stop_at is not None and progress.step >= config.stop_at else None
 
-    def _wants_attention(self) -> bool:
-        """Whether this replica's signals or clock call for a save. The answer travels with the gradients."""
-        minutes = self.config.checkpoint.every_minutes
+    def _wants_to_save(self) -> bool:
+        """Whether this replica's signals or clock call for a checkpoint. The answer travels with the gradients."""
+        minutes = self.saving.every_minutes
         return self._wants_to_pause() or bool(minutes and self.clock - self.saved_at >= 60 * minutes)
 
     def _wants_to_pause(self) -> bool:
@@ -145,5 +242,5 @@ class Loop:
         self._charge(activity)
 
 
-def _due(step: int, every: int | None) -> bool:
+def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0

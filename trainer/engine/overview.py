@@ -9,36 +9,77 @@ import torch
 
 from trainer import __version__
 from trainer.engine.events import Overview
-from trainer.engine.state import Session
+from trainer.engine.state import TrainState
 from trainer.processes import cores
 from trainer.runner.runner import Runner
+from trainer.tasks.losses import Loss
 
 
-def of(session: Session, folder: Path) -> Overview:
-    steps, epochs, details = session.length.steps, session.length.epochs, session.assembly.data.details
-    step = session.progress.step
-    return Overview(folder, session.config, facts(session), details, step, steps, epochs, session.validates)
+def of(state: TrainState, folder: Path) -> Overview:
+    length, loader = state.length, state.loader
+    details, validates = loader.data.details, bool(loader.validation_splits)
+    return Overview(
+        folder, state.config, facts(state), details, state.progress.step, length.steps, length.epochs, validates
+    )
 
 
-def facts(session: Session) -> dict[str, str]:
-    assembly, config = session.assembly, session.config
-    schema, task, choices = assembly.data.schema, assembly.task, assembly.runner.choices
-    splits = assembly.data.splits
-    sizes = {name: splits[name].size for name in ("train", "val", "test") if name in splits}
-    trained = sum(each.numel() for each in assembly.model.parameters() if each.requires_grad)
-    frozen = sum(each.numel() for each in assembly.model.parameters()) - trained
-    length = _plural(config.train.epochs, "epoch") if config.train.epochs else _plural(config.train.steps or 0, "step")
+def facts(state: TrainState) -> dict[str, str]:
+    """A line for each heading."""
+    schema, splits = state.loader.data.schema, state.loader.data.splits
+    sizes = {name: splits[name].size for name in ("train", *state.loader.validation_splits, "test") if name in splits}
     return {
         "data": ", ".join(f"{'a stream of' if size is None else f'{size:,}'} {name}" for name, size in sizes.items()),
         "input": schema.describe_inputs(),
-        "target": str(schema.target or "not one tensor"),
-        "model": f"{config.model.component.name}, {trained:,} parameters" + f" and {frozen:,} frozen" * (frozen > 0),
-        "task": task.describe() + (f", {task.criterion.name}" if task.criterion else ""),
-        "recipe": f"{config.optim.component.name}, {config.schedule.component.name} schedule, "
-        f"{length} in batches of {config.data.batch_size}",
-        "runner": f"{choices.device}, {choices.precision}, {_plural(choices.replicas, 'replica')}, "
-        f"{_plural(choices.threads, 'thread')}{', compiled' * choices.compile}",
+        "target": str(schema.target or "none, or not one tensor"),
+        "model": _model(state),
+        "task": _task(state),
+        "recipe": _recipe(state),
+        "runner": _runner(state.runner),
     }
+
+
+def _model(state: TrainState) -> str:
+    trained = sum(parameter.numel() for parameter in state.model.parameters() if parameter.requires_grad)
+    frozen = sum(parameter.numel() for parameter in state.model.parameters()) - trained
+    line = f"{state.config.model.component.name}, {trained:,} parameters"
+    return f"{line} and {frozen:,} frozen, in eval mode" if frozen else line
+
+
+def _task(state: TrainState) -> str:
+    parts = [state.task.describe()]
+    if isinstance(state.task.criterion, Loss):
+        parts.append(state.task.criterion.name)
+    if own := sum(parameter.numel() for parameter in state.objective.task_tensors.parameters()):
+        parts.append(f"{_plural(own, 'parameter')} of its own")
+    if state.objective.traits.whole_batch:
+        parts.append("computed over the whole step")
+    return ", ".join(parts)
+
+
+def _recipe(state: TrainState) -> str:
+    config = state.config
+    optimizer = config.optim.component.name
+    if config.optim.phases:
+        optimizer = " then ".join(
+            f"{phase.name} ({type(phase.optimizer.members[0]).__name__})" for phase in state.phases
+        )
+    if any(phase.optimizer.decays for phase in state.phases):
+        optimizer += " with no decay on norms and biases"
+    length = _plural(config.train.epochs, "epoch") if config.train.epochs else _plural(config.train.steps or 0, "step")
+    return f"{optimizer}, {config.schedule.component.name} schedule, {length} in batches of {config.data.batch_size}"
+
+
+def _runner(runner: Runner) -> str:
+    choices = runner.choices
+    parts = [
+        choices.device,
+        choices.precision,
+        _plural(choices.replicas, "replica"),
+        _plural(choices.threads, "thread"),
+    ]
+    if choices.compile:
+        parts.append("compiled")
+    return ", ".join(parts)
 
 
 def versions() -> dict[str, str]:

@@ -8,15 +8,15 @@ from pathlib import Path
 from trainer.config.imports import user_module_digests
 from trainer.config.settings import Config
 from trainer.engine import overview, resume
-from trainer.engine.build import assemble, with_every_default
-from trainer.engine.evaluate import Scores, evaluate_baseline, evaluate_beside_baseline
+from trainer.engine.build import build
+from trainer.engine.evaluate import Scores
 from trainer.engine.events import Observer
-from trainer.engine.loop import Loop
+from trainer.engine.loop import Loop, Paused
+from trainer.engine.prepare import load_data, with_every_default
 from trainer.engine.range_test import settle_rate
-from trainer.engine.shortcuts.frozen_features import use_frozen_features
-from trainer.engine.state import Session
+from trainer.engine.recipes import Values, apply_recipe
+from trainer.engine.state import TrainState, load_scored
 from trainer.errors import TrainerError, explain
-from trainer.inference.predictor import load_scored_weights
 from trainer.runner.choices import Choices
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
@@ -32,29 +32,8 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
     runner = Runner(choices, group)
     observer = observer if group.is_leader else Observer()
     with runner.tuned(), ExitStack() as held:
-        earlier = None
-        with group.sharing_errors():
-            config = with_every_default(config)
-            if group.is_leader:
-                earlier = resume.open_earlier(config, held, observer.notice)
-        earlier = group.broadcast(earlier)
-        with group.sharing_errors():
-            config, encoder, parts = (
-                (earlier.config, earlier.encoder, earlier.parts) if earlier else (config, None, None)
-            )
-            assembly = assemble(config, runner, observer, encoder, has_weights=bool(parts))
-            config = settle_rate(assembly, observer.notice) if group.is_leader else config
-        assembly.config = group.broadcast(config)
-        with group.sharing_errors():
-            session = Session(assembly, is_new=not earlier)
-            record = _describe(session)
-            if earlier:
-                resume.go_on(session, record, earlier, observer.notice)
-            use_frozen_features(assembly, observer)
-            folder = _claim_folder(session, record, held, is_new=not earlier) if group.is_leader else None
-        del earlier, parts
-        session.stepper.replica = runner.replicate(assembly.called or assembly.model)
-        return _run(session, group.broadcast(folder), observer, began)
+        state, folder = _start(config, runner, observer, held)
+        return _run(state, folder, observer, began)
 
 
 def mark_failed(folder: Path, error: BaseException) -> None:
@@ -62,45 +41,77 @@ def mark_failed(folder: Path, error: BaseException) -> None:
         replace(Result.read(folder), status="failed", error=explain(error)).write()
 
 
-def _describe(session: Session) -> Record:
-    data, choices = session.assembly.data, asdict(session.assembly.runner.choices)
-    modules = user_module_digests(session.config.run.code)
-    return Record(data.schema.to_json(), data.fingerprints, modules, choices, session.assembly.derived)
+def _start(config: Config, runner: Runner, observer: Observer, held: ExitStack) -> tuple[TrainState, Path]:
+    """Build the run, anew or from its newest checkpoint. Its folder is locked for as long as `held` is."""
+    group = runner.group
+    with group.sharing_errors():
+        config = with_every_default(config)
+        earlier = resume.open_earlier(config, held, observer.notice) if group.is_leader else None
+    earlier = group.broadcast(earlier)
+
+    with group.sharing_errors():
+        if earlier:
+            config = earlier.config
+            data = resume.same_data(
+                earlier.record, load_data(config, observer, earlier.encoder), config, observer.notice
+            )
+        else:
+            data = load_data(config, observer)
+        config, derived = apply_recipe(config, data)
+        if group.is_leader:
+            config = settle_rate(config, data, runner.choices, observer.notice)
+    state = build(group.broadcast(config), data, runner, observer, earlier.parts if earlier else None)
+
+    with group.sharing_errors():
+        record = _describe(state, derived)
+        if earlier:
+            resume.go_on(state, record, earlier, observer.notice)
+        folder = _claim_folder(state, record, held, is_new=not earlier) if group.is_leader else None
+    return state, group.broadcast(folder)
 
 
-def _claim_folder(session: Session, record: Record, held: ExitStack, is_new: bool) -> Path:
+def _describe(state: TrainState, derived: Values) -> Record:
+    data, modules = state.loader.data, user_module_digests(state.config.run.code)
+    return Record(data.schema.to_json(), data.fingerprints, modules, asdict(state.runner.choices), derived)
+
+
+def _claim_folder(state: TrainState, record: Record, held: ExitStack, is_new: bool) -> Path:
     """Only now, when nothing is left to refuse, is anything written."""
-    path = session.config.run.dir or new_folder(session.config.run.name)
+    path = state.config.run.dir or new_folder(state.config.run.name)
     if is_new:
         held.enter_context(locked(path))
         refuse_if_taken(path)
-    if seen := session.assembly.data.seen:
+    if seen := state.loader.data.seen:
         seen.save(path)
-    RunFolder(path).write(session.config, record, session.assembly.data.encoder)
-    MetricsLog(path).rewind(session.progress.log_length)
+    RunFolder(path).write(state.config, record, state.loader.data.encoder)
+    MetricsLog(path).rewind(state.progress.log_length)
     return path
 
 
-def _run(session: Session, folder: Path, observer: Observer, began: float) -> Result:
-    progress, runner = session.progress, session.assembly.runner
-    result = Result(folder, versions=overview.versions(), hardware=overview.hardware(runner))
+def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> Result:
+    progress, group = state.progress, state.runner.group
+    result = Result(folder, versions=overview.versions(), hardware=overview.hardware(state.runner))
     earlier_seconds = sum(progress.time.values())
 
     def write() -> None:
         result.steps, result.best_step, result.time = progress.step, progress.best_step, dict(progress.time)
         result.seconds = earlier_seconds + time.monotonic() - began
         result.metrics = progress.best_metrics | result.metrics if result.status != "running" else {}
-        if runner.group.is_leader:
+        if group.is_leader:
             result.write()
 
-    with stop_requests() as stop:
+    # A replica that leaves a blocked read cannot save, so it gives the read longer.
+    with stop_requests(patience=2 if group.size == 1 else 10) as stop:
         try:
             write()
-            observer.started(overview.of(session, folder))
-            result.status = Loop(session, folder, observer, stop, began).run()
+            observer.started(overview.of(state, folder))
+            loop = Loop(state, folder, observer, stop, began)
+            result.status = loop.run()
             if result.status in ("finished", "stopped_early"):
-                result.baseline, result.metrics = _test_best(session, folder)
-                result.baseline_name = session.assembly.task.trivial_name if result.baseline else ""
+                result.baseline, result.metrics = _test_best(state, loop, folder)
+                result.baseline_name = state.task.trivial_name if result.baseline else ""
+        except Paused:  # in the final test, which a resumed run takes again
+            result.status = "paused"
         except Exception as error:
             result.status, result.error = "failed", explain(error)
             with suppress(TrainerError):
@@ -113,15 +124,17 @@ def _run(session: Session, folder: Path, observer: Observer, began: float) -> Re
     return result
 
 
-def _test_best(session: Session, folder: Path) -> list[Scores]:
+def _test_best(state: TrainState, loop: Loop, folder: Path) -> tuple[Scores, Scores]:
     """The baseline's scores, and the best checkpoint's on the test split."""
-    assembly, group, progress = session.assembly, session.assembly.runner.group, session.progress
-    if "test" not in assembly.data.splits:
-        return [evaluate_baseline(assembly, "val") if session.validates else {}, {}]
+    group, progress, splits = state.runner.group, state.progress, state.loader.data.splits
+    if "test" not in splits:
+        return loop.evaluator().score_baseline("val") if "val" in splits else {}, {}
     best = progress.best_step or progress.step
-    if best != progress.step or session.average:
-        with group.sharing_errors():
-            if group.is_leader:
-                load_scored_weights(assembly.model, Checkpoints(folder), best)
-        assembly.runner.replicate(assembly.model)
-    return evaluate_beside_baseline(assembly, "test", session.stepper.micro_batch_size)
+    state.objective.context.step = best
+    if best == progress.step:
+        with state.scored_weights():
+            return loop.evaluator().score_beside_baseline("test")
+    with group.sharing_errors():
+        parts = Checkpoints(folder).load_scored(best) if group.is_leader else None
+    load_scored(state.objective, group.broadcast(parts))
+    return loop.evaluator().score_beside_baseline("test")

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from trainer.config.saved import differences, read_saved, with_values
+from trainer.config.imports import user_module_digests
+from trainer.config.saved import differences, with_values
 from trainer.config.settings import Config
 from trainer.data.encoders.encoder import Encoder
-from trainer.engine.build import wants_range_test
+from trainer.data.source import Data
+from trainer.engine.prepare import wants_range_test
 from trainer.engine.recipes import left_to_us
-from trainer.engine.state import Session
+from trainer.engine.state import TrainState
 from trainer.errors import Refused
 from trainer.optim.scheduler import takes_optimizer
 from trainer.schema import Schema
@@ -49,7 +51,7 @@ def open_earlier(config: Config, held: ExitStack, notice: Notice) -> Earlier | N
         refuse_if_taken(folder.path)
         return None
     held.enter_context(locked(folder.path))
-    saved, record = read_saved(folder.config_file), folder.record()
+    saved, record = folder.saved_config(), folder.record()
     # The command that began the run may be given again, and what it left open has been settled since.
     if config.recipe:
         config = with_values(replace(config, recipe=None), left_to_us(config, record.derived))
@@ -59,21 +61,34 @@ def open_earlier(config: Config, held: ExitStack, notice: Notice) -> Earlier | N
     return Earlier(config, folder.encoder(), record, changes, Checkpoints(folder.path).load_newest(notice))
 
 
-def go_on(session: Session, record: Record, earlier: Earlier, notice: Notice) -> None:
-    """Restore the session, and carry the run's history over into its new record."""
-    _check_same_inputs(earlier.record, record, notice)
-    session.restore(earlier.parts or {})
-    _check_length(session, earlier.changes, notice)
+def same_data(record: Record, data: Data, config: Config, notice: Notice) -> Data:
+    """The data as the run has read it so far. Data that has changed is refused, and a module that has is named."""
+    modules = user_module_digests(config.run.code)
+    for name, digest in record.modules.items():
+        if modules.get(name, digest) != digest:
+            notice(f"Your module {name} has changed since this run last trained.")
+    check_same_data(record.fingerprints, data.fingerprints)
+    began_with = Schema.from_json(record.schema)
+    for schema in filter(None, (data.schema, data.other_reading)):
+        if _has_same_shapes(began_with, schema):
+            return replace(data, schema=schema, other_reading=None)
+    began, has = (f"{schema.describe_inputs()} to {schema.target}" for schema in (began_with, data.schema))
+    raise Refused(f"The data no longer has the schema that the run began with: {began}, now {has}.")
+
+
+def go_on(state: TrainState, record: Record, earlier: Earlier, notice: Notice) -> None:
+    """Carry the run's history over into its new record, with this resume's changes."""
+    _check_length(state, earlier.changes, notice)
     record.signatures, record.overrides = earlier.record.signatures, list(earlier.record.overrides)
     record.derived = earlier.record.derived
     for key, (before, after) in earlier.changes.items():
-        record.overrides.append({"step": session.progress.step, "key": key, "from": before, "to": after})
+        record.overrides.append({"step": state.progress.step, "key": key, "from": before, "to": after})
         notice(f"{key} changes from {before} to {after}.")
 
 
 def _allowed_changes(old: Config, new: Config) -> Changes:
     """Any other change would make it another run, and is refused."""
-    changeable = _CHANGEABLE if takes_optimizer(new.schedule) else (*_CHANGEABLE, "optim.lr")
+    changeable = _CHANGEABLE if takes_optimizer(new.schedule) else (*_CHANGEABLE, "optim.lr", "optim.phases.*.lr")
     changes = differences(old, new)
     refused = [
         f"{key} was {json.dumps(before, default=str)} and cannot become {json.dumps(after, default=str)} on resume."
@@ -86,30 +101,23 @@ def _allowed_changes(old: Config, new: Config) -> Changes:
     return changes
 
 
-def _check_same_inputs(old: Record, new: Record, notice: Notice) -> None:
-    changed_modules = [name for name, digest in old.modules.items() if new.modules.get(name, digest) != digest]
-    for name in changed_modules:
-        notice(f"Your module {name} has changed since this run last trained.")
-    check_same_data(old.fingerprints, new.fingerprints)
-    before, now = (Schema.from_json(each.schema) for each in (old, new))
-    # Statistics are left aside, since two machines may differ in their last digits.
+def _has_same_shapes(before: Schema, now: Schema) -> bool:
+    """Statistics are left aside, since two machines may differ in their last digits."""
     pairs = zip(before.inputs.values(), now.inputs.values(), strict=False)
-    fits = all(field.dtype == then.dtype and field.admits(then.shape) for then, field in pairs)
-    fits = fits and (list(before.inputs), str(before.target)) == (list(now.inputs), str(now.target))
-    if not fits:
-        began, has = (f"{each.describe_inputs()} to {each.target}" for each in (before, now))
-        raise Refused(f"The data no longer has the schema that the run began with: {began}, now {has}.")
+    inputs_fit = all(field.dtype == then.dtype and field.admits(then.shape) for then, field in pairs)
+    return inputs_fit and (list(before.inputs), str(before.target)) == (list(now.inputs), str(now.target))
 
 
-def _check_length(session: Session, changes: Changes, notice: Notice) -> None:
-    train, progress = session.config.train, session.progress
+def _check_length(state: TrainState, changes: Changes, notice: Notice) -> None:
+    train, progress = state.config.train, state.progress
     key = "train.steps" if train.steps else "train.epochs"
     if key not in changes:
         return
+    progress.stop_requested = False  # a new length outranks a callback's earlier stop
     done = progress.step if train.steps else progress.epoch + bool(progress.position)
     if changes[key][1] < done:
         raise Refused(f"{key} was {changes[key][0]} and cannot become {changes[key][1]}: the run has reached {done}.")
-    if session.scheduler.needs_length:
+    if state.phases[0].scheduler.needs_length:
         notice(
             f"The schedule now spans {key}={changes[key][1]}. From step {progress.step} on, the learning rate is that "
             "of a run of this length, so it may jump."

@@ -1,101 +1,138 @@
-"""Everything that a run carries from step to step, as the named parts of a checkpoint."""
+"""Everything that a run is made of. What it carries from step to step is the checkpoint, as named parts."""
 
-import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from trainer.config.component import located
-from trainer.engine.build import Assembly
+from trainer.config.settings import Config
+from trainer.engine.callbacks import Callbacks
+from trainer.engine.dry_run import DryRun
+from trainer.engine.loader import Loader
+from trainer.engine.means import RunningMeans
+from trainer.engine.modes import Modes
+from trainer.engine.objective import Objective
 from trainer.engine.progress import Progress
-from trainer.engine.step import Stepper
-from trainer.errors import Failed, Refused, suggest
+from trainer.engine.snapshot import OwnGenerators
+from trainer.errors import Failed, Refused
 from trainer.optim.averaging import WeightAverage
-from trainer.optim.scheduler import Length, build_scheduler, refuse_doubts
+from trainer.optim.groups import NamedParameters
+from trainer.optim.phases import Phase
+from trainer.optim.scheduler import Length
+from trainer.runner.runner import Runner
+from trainer.runner.strategies.strategy import Strategy
 from trainer.store.checkpoints import Parts
-from trainer.store.result import higher_is_better
+from trainer.tasks.task import Task, overrides
+
+# These may differ between replicas. The leader's are saved under their own names, and all under "replicas".
+_PER_REPLICA = ("task", "callbacks", "generators")
 
 
-class Session:
-    def __init__(self, assembly: Assembly, is_new: bool = True) -> None:
-        self.assembly = assembly
-        self.config = config = assembly.config
-        self.validates = "val" in assembly.data.splits
-        self.length = _length(assembly)
-        self.higher_is_better = monitor_direction(assembly, config.train.monitor, config.train.monitor_mode)
-        if is_new:
-            refuse_doubts(config.schedule, self.higher_is_better)
-        self.stepper = Stepper(assembly)
-        self.scheduler = build_scheduler(self.stepper.optimizer, config.schedule, self.length, self.higher_is_better)
-        self.average = WeightAverage(assembly.model, config.train.ema) if config.train.ema else None
-        self.progress = Progress()
-        needs = {"train.patience": config.train.patience, "The plateau schedule": self.scheduler.needs_validation}
-        for what, needs_validation in needs.items():
-            if needs_validation and not self.validates:
-                raise Refused(f"{located(what, config.origins)} needs a validation split, and this data has none.")
+@dataclass
+class TrainState:
+    config: Config
+    runner: Runner
+    strategy: Strategy
+    loader: Loader
+    length: Length
+    higher_is_better: bool  # for `train.monitor`
+    dry_run: DryRun
 
-    def scored_weights(self) -> AbstractContextManager[None]:
+    model: nn.Module
+    task: Task
+    objective: Objective
+    modes: Modes
+    parameters: NamedParameters
+    phases: list[Phase]
+    average: WeightAverage | None
+    callbacks: Callbacks
+    progress: Progress
+    means: RunningMeans
+
+    @contextmanager
+    def scored_weights(self) -> Iterator[None]:
         """The model with the weights that evaluation scores."""
-        return self.average.applied() if self.average else nullcontext()
+        with ExitStack() as stack:
+            for phase in self.phases:
+                if phase.optimizer.has_modes:
+                    stack.enter_context(phase.optimizer.evaluation_weights())
+            if self.average:
+                stack.enter_context(self.average.applied())
+            yield
 
-    def state(self) -> Parts:
-        parts = {name: part.state_dict() for name, part in self._parts().items()}
-        for name, parameter in self.assembly.model.named_parameters():
-            if not _is_finite(parameter.detach()):
-                when = f"after step {self.progress.step}"
-                raise Failed(f"The weights of {name} are not finite {when}. Try a lower optim.lr.")
-        for name, buffer in self.assembly.model.named_buffers():
-            if buffer.isnan().any() or ("running_" in name and buffer.isinf().any()):
-                raise Failed(f"The buffer {name} is not finite after step {self.progress.step}.")
+    def state_dict(self) -> Parts:
+        """The checkpoint. Every replica must call this, and the leader's result is whole."""
+        group = self.runner.group
+        with group.sharing_errors():
+            self._check_finite()
+            parts = {name: part.state_dict() for name, part in self._parts().items()}
+            parts["traits"] = self.objective.traits.state_dict()
+            if not self.average and any(phase.optimizer.has_modes for phase in self.phases):
+                with self.scored_weights():
+                    scored = self.model.named_parameters(remove_duplicate=False)
+                    parts["ema"] = {name: parameter.detach().clone() for name, parameter in scored}
+        own = {name: parts[name] for name in _PER_REPLICA if parts.get(name)}
+        if group.size > 1 and any(replicas := group.all_gather_object(own)):
+            parts["replicas"] = replicas
         return parts
 
-    def restore(self, parts: Parts) -> None:
+    def load_state_dict(self, parts: Parts) -> None:
+        """All but the weights, which `build` loads before anything depends on them."""
+        replicas, group = parts.get("replicas", ()), self.runner.group
+        if len(replicas) == group.size:
+            parts = parts | replicas[group.rank]
         for name, part in self._parts().items():
-            try:
-                if parts.get(name):
-                    part.load_state_dict(parts[name])
-            except (RuntimeError, ValueError, KeyError) as error:
-                raise Refused(f"The checkpoint does not fit the {name} as it is now built: {error}") from None
+            if name not in ("model", "task_tensors"):
+                load_part(name, part, parts)
 
     def _parts(self) -> dict[str, Any]:
         parts = {
             "progress": self.progress,
-            "model": self.assembly.model,
+            "means": self.means,
+            "model": self.model,
+            "task_tensors": self.objective.task_tensors,
+            "task": self.task if overrides(self.task, "state_dict") else None,
+            "generators": OwnGenerators(self.objective),
+            "parameters": self.parameters,
             "ema": self.average,
-            "optimizer": self.stepper.optimizer,
-            "schedule": self.scheduler,
-            "scaler": self.assembly.runner.scaler,
-            "stepper": self.stepper,
-            "task": self.assembly.task,
+            "scaler": self.runner.scaler,
+            "callbacks": self.callbacks,
         }
-        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+        for phase in self.phases:
+            suffix = f"/{phase.name}" if phase.name else ""
+            parts |= {f"optimizer{suffix}": phase.optimizer, f"schedule{suffix}": phase.scheduler}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _check_finite(self) -> None:
+        when = f"after step {self.progress.step}"
+        for parameter, name in self.parameters.names.items():
+            if parameter.requires_grad and not _is_finite(parameter.detach()):
+                raise Failed(f"The weights of {name} are not finite {when}. Try a lower optim.lr.")
+        for name, buffer in self.model.named_buffers():
+            is_dense = buffer.layout == torch.strided
+            if is_dense and (buffer.isnan().any() or ("running_" in name and buffer.isinf().any())):
+                raise Failed(f"The buffer {name} is not finite {when}.")
 
 
-def monitor_direction(assembly: Assembly, monitor: str, mode: str, key: str = "train.monitor") -> bool:
-    """Whether higher is better for a monitored metric, which must be one that validation gives."""
-    metrics, where = assembly.task.metrics, located(key, assembly.config.origins)
-    known = [f"val/{name}" for name in ("loss", *metrics)]
-    if monitor not in known:
-        raise Refused(f"{where}: {monitor} is not among the validation metrics. {suggest(monitor, known)}")
-    if mode != "auto":
-        return mode == "max"
-    declared = getattr(metrics.get(monitor.removeprefix("val/")), "higher_is_better", None)
-    direction = higher_is_better(monitor) if declared is None else declared
-    if direction is None:
-        raise Refused(f"{where}: is a higher {monitor} better? Set train.monitor_mode to max or min.")
-    return direction
+def load_scored(objective: Objective, parts: Parts) -> None:
+    """Put the model and the task as they were scored, from `Checkpoints.load_scored`."""
+    load_part("model", objective.model, parts)
+    load_part("task_tensors", objective.task_tensors, parts)
+    load_part("task", objective.task, parts)
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def load_part(name: str, part: Any, parts: Parts) -> None:
+    """Load one part of a checkpoint, if it has anything for that part."""
+    try:
+        if parts.get(name):
+            part.load_state_dict(parts[name])
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise Refused(f"The checkpoint does not fit the {name} as it is now built: {error}") from None
+
+
+def _is_finite(tensor: Tensor) -> bool:
     """A sum is many times faster to look at, and if that is finite then so is each value."""
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
-
-
-def _length(assembly: Assembly) -> Length:
-    train, size = assembly.config.train, assembly.data.splits["train"].size
-    if size is None:
-        return Length(train.steps, train.epochs)
-    per_epoch = math.ceil(size / assembly.config.data.batch_size)
-    steps = train.steps or (train.epochs or 0) * per_epoch
-    return Length(steps, math.ceil(steps / per_epoch))

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 
 from trainer.data.batch import leaves
-from trainer.engine.build import Assembly
+from trainer.engine.loader import Loader
+from trainer.engine.objective import Objective
 from trainer.tasks.classification import Classification
 from trainer.tasks.regression import Regression
 
@@ -36,17 +37,17 @@ class Diagnosis:
 
 
 @torch.no_grad()
-def diagnose(assembly: Assembly) -> Diagnosis | None:
+def diagnose(objective: Objective, loader: Loader) -> Diagnosis | None:
     """On the validation split, or else the test split. None for a task whose errors are not classes or values."""
-    task, split = assembly.task, next((name for name in ("val", "test") if name in assembly.data.splits), None)
+    task, split = objective.task, next((name for name in ("val", "test") if name in loader.data.splits), None)
     if split is None or not isinstance(task, Classification | Regression):
         return None
     classes = task.classes if isinstance(task, Classification) else None
     actual, predicted, worst, position = [], [], [], 0
-    with closing(assembly.steps(split)) as steps:
+    with closing(loader.steps(split)) as steps:
         for step in steps:
             batch = step.batch
-            output, target = task.compared(task.forward(assembly.model, batch), batch)
+            output, target = task.compared(objective.output(batch), batch)
             guess = output.argmax(1) if classes else output
             badness = cross_entropy(output, target, reduction="none") if classes else (output - target).abs()
             actual.append(target.flatten())

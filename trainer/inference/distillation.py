@@ -14,7 +14,7 @@ from trainer.data.batch import Batch
 from trainer.errors import Refused
 from trainer.inference.predictor import Predictor, load
 from trainer.tasks.classification import Classification
-from trainer.tasks.losses import Count
+from trainer.tasks.terms import Count
 
 
 @dataclass
@@ -31,27 +31,32 @@ class Distillation(Classification):
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
         """Evaluation reports the loss on the labels alone, which compares with that of any other run."""
         total, count = super().loss(output, batch)
-        if not output.requires_grad:
+        if not self.training:
             return total, count
         with torch.no_grad():
-            taught = self._teacher.task.forward(self._teacher.model.to(output.device), batch)
-        student, teacher = ((self.logits(each, batch) / self.temperature).log_softmax(1) for each in (output, taught))
-        divergence = nn.functional.kl_div(student, teacher, reduction="sum", log_target=True)
+            self._teacher.objective.to(output.device)
+            taught = self._teacher.task.forward(self._teacher.model, batch)
+        taught = taught.repeat(len(output) // len(taught), *[1] * (taught.ndim - 1))  # for each member of an ensemble
+        student, teacher = (
+            (self.logits(scores, batch) / self.temperature).log_softmax(1) for scores in (output, taught)
+        )
+        divergences = nn.functional.kl_div(student, teacher, reduction="none", log_target=True).reshape(batch.size, -1)
+        divergence = divergences.sum() if batch.weight is None else divergences.sum(1) @ batch.weight.to(student.dtype)
         return (1 - self.alpha) * total + self.alpha * self.temperature**2 * divergence, count
 
     def check(self, output: Any, batch: Batch) -> None:
         super().check(output, batch)
         theirs, ours = (
-            (each.describe_inputs(), each.target and each.target.classes)
-            for each in (self._teacher.schema, self.schema)
+            (schema.describe_inputs(), schema.target and schema.target.classes)
+            for schema in (self._teacher.schema, self.schema)
         )
         if theirs != ours:
             raise Refused(f"task.teacher was trained on inputs and classes {theirs}, but this data has {ours}.")
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, int]:  # type: ignore[override]
         return {"teacher_step": self._teacher.step}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, int]) -> None:  # type: ignore[override]
         if state != self.state_dict():
             raise Refused(
                 f"task.teacher has trained on: its best step was {state['teacher_step']}, and is {self._teacher.step}."

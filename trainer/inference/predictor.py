@@ -21,11 +21,18 @@ from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
 from trainer.data.readers.files import expand
 from trainer.data.source import Data, Inputs, Request, Source
 from trainer.data.streams import collate
-from trainer.engine.build import Assembly, bind_task, build_model, open_source
+from trainer.engine.build import build_objective
+from trainer.engine.evaluate import Evaluator
 from trainer.engine.events import Observer
+from trainer.engine.inference_loop import infer
+from trainer.engine.loader import Loader
+from trainer.engine.objective import LossTraits, Objective
+from trainer.engine.prepare import open_source
+from trainer.engine.state import load_scored
 from trainer.errors import Refused, abridge
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
+from trainer.runner.host import keeping_generators
 from trainer.runner.runner import Runner
 from trainer.schema import Field, Schema
 from trainer.store.checkpoints import Checkpoints
@@ -40,11 +47,22 @@ class Predictor:
     config: Config
     schema: Schema
     encoder: Encoder | None
-    model: nn.Module  # the bare module, in eval mode
-    task: Task
-    runner: Runner
+    objective: Objective
     step: int
     observer: Observer
+
+    @property
+    def model(self) -> nn.Module:
+        """The bare module, in eval mode."""
+        return self.objective.model
+
+    @property
+    def task(self) -> Task:
+        return self.objective.task
+
+    @property
+    def runner(self) -> Runner:
+        return self.objective.runner
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
@@ -52,7 +70,7 @@ class Predictor:
             return self.outputs(self.preprocess(inputs))
         source, request = self.source()
         batches = source.from_dataset(inputs, self.schema, request, self.runner.dtype)
-        return concatenate([self.outputs(each) for each in batches])
+        return concatenate([self.outputs(batch) for batch in batches])
 
     def predict(self, inputs: Any) -> Any:
         """For each sample, its class label or its value."""
@@ -81,32 +99,35 @@ class Predictor:
         found = expand([path.absolute() for path in paths], "predict")
         return source.unlabelled(found, self.schema, self.encoder, replace(request, keep=keep))
 
-    @torch.no_grad()
     def outputs(self, inputs: Any) -> Any:
         """From inputs that are already preprocessed."""
         fields = zip(self.schema.inputs.values(), named_inputs(inputs).values(), strict=False)
         if self.task.takes_mask and any(field.has_mask and may_be_padded(values) for field, values in fields):
             raise Refused("Some sequences end in zeros, which may be padding. Give a `mask` that is true elsewhere.")
-        share, outputs = self.runner.scatter(inputs), []
-        batch = Batch(floats_as(self.runner.dtype, share), None, len(next(leaves(share))))
-        with self.runner.autocast():
-            for part in batch.split(4 * self.config.data.batch_size):
-                outputs.append(map_tensors(Tensor.cpu, self.task.forward(self.model, self.runner.place(part))))
-        return self.runner.gather(concatenate(outputs) if outputs else None)
+        batch = Batch(floats_as(self.runner.dtype, inputs), None, len(next(leaves(inputs))))
+        (parts,) = infer(self.objective, [batch], self._output_on_cpu, 4 * self.config.data.batch_size)
+        return concatenate(parts) if parts else None
+
+    def _output_on_cpu(self, batch: Batch) -> Any:
+        return map_tensors(lambda tensor: tensor.detach().cpu(), self.objective.output(batch))
 
     def source(self) -> tuple[Source, Request]:
         return open_source(self.config, self.observer)
 
-    def beside(self, data: Data) -> Assembly:
-        return Assembly(self.config, self.runner, replace(data, schema=self.schema), self.model, self.task)
+    def evaluator(self, data: Data) -> Evaluator:
+        """One that scores this model on the data."""
+        loader = Loader(replace(data, schema=self.schema), self.config.data, self.config.seed, self.runner)
+        micro = self.config.train.micro_batch_size
+        phases: list[str | None] = [*self.config.optim.phases] or [None]
+        return Evaluator(self.objective, loader, phases, micro if isinstance(micro, int) else None)
 
-    def with_data(self, check: bool = True) -> Assembly:
-        """This model beside the data that it was trained on, which must be unchanged for the splits to hold."""
+    def training_data(self, check: bool = True) -> Data:
+        """The data that the run was trained on, which must be unchanged for the splits to hold."""
         source, request = self.source()
         data = source.load(replace(request, encoder=self.encoder, needs_classes=False))
         if check and self.config.run.dir:
             check_same_data(RunFolder(self.config.run.dir).record().fingerprints, data.fingerprints)
-        return self.beside(data)
+        return data
 
     def _present(self, values: Any, field: Field) -> Any:
         if isinstance(values, list):
@@ -134,23 +155,17 @@ def load(
     # The hardware that trained it may not be here.
     here = {"runner.device": "cpu", "runner.replicas": 1, "runner.compile": False}
     config = folder.open_config([*(Override(key, value) for key, value in here.items()), *overrides])
-    if config.runner.precision != "fp64" and not any(each.key == "runner.precision" for each in overrides):
+    if config.runner.precision != "fp64" and not any(override.key == "runner.precision" for override in overrides):
         config = replace(config, runner=replace(config.runner, precision="auto"))
     expose_user_code(config)
     schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config.runner), Group())
     step = _pick_step(checkpoints, checkpoint)
-    with torch.random.fork_rng(devices=[]):
-        model = build_model(config, schema, runner)
-    load_scored_weights(model, checkpoints, step)
-    task = bind_task(config, schema, model, runner)
-    return Predictor(config, schema, folder.encoder(), model.eval(), task, runner, step, observer or Observer())
-
-
-def load_scored_weights(model: nn.Module, checkpoints: Checkpoints, step: int) -> None:
-    try:
-        model.load_state_dict(checkpoints.scored_weights(step))
-    except RuntimeError as error:
-        raise Refused(f"{checkpoints.path(step)} does not fit the model as it is now built: {error}") from None
+    parts = checkpoints.load_scored(step)
+    with keeping_generators():
+        objective = build_objective(config, schema, runner, LossTraits(**parts.get("traits", {})))
+        load_scored(objective, parts)
+    objective.context.step = step
+    return Predictor(config, schema, folder.encoder(), objective.eval(), step, observer or Observer())
 
 
 def _pick_step(checkpoints: Checkpoints, which: int | str) -> int:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from trainer.data.readers.files import expand
 from trainer.data.source import Data
-from trainer.engine.evaluate import evaluate_beside_baseline
 from trainer.errors import Refused
 from trainer.inference.predictor import Predictor
 
@@ -27,13 +26,16 @@ def score(trained: Predictor, changed_keys: Collection[str]) -> Scored:
     if config.data.test_path and (source.reads_paths or "data.test_path" in changed_keys):
         paths = expand(config.data.test_path, "data.test_path")
         data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.encoder, request)}, {})
-        assembly = trained.beside(data)
     elif reading := [key for key in changed_keys if key.startswith("data.") and not key.startswith(_LOADING)]:
         raise Refused(f"{reading[0]} says how to read another file, and none is given: trainer eval RUN FILE.")
     else:
-        assembly = trained.with_data(check=not any(key.startswith("data.test") for key in changed_keys))
-    split = next((name for name in ("test", "val") if name in assembly.data.splits), None)
-    if split is None:
+        data = trained.training_data(check=not any(key.startswith("data.test") for key in changed_keys))
+    evaluator = trained.evaluator(data)
+    split = next((name for name in ("test", "val") if name in data.splits), None)
+    if split:
+        baseline, metrics = evaluator.score_beside_baseline(split)
+    elif evaluator.loader.validation_splits:
+        baseline, metrics = {}, evaluator.validate()
+    else:
         raise Refused("This run has no test or validation split. Give it one: data.test_path=FILE.")
-    baseline, metrics = evaluate_beside_baseline(assembly, split)
     return Scored(trained.step, metrics, baseline, trained.task.trivial_name)

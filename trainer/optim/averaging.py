@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trainer.torch_internals import foreach_copy_, foreach_lerp_
+
 
 class WeightAverage:
     def __init__(self, model: nn.Module, decay: float) -> None:
@@ -15,18 +17,18 @@ class WeightAverage:
 
     def update(self, step: int) -> None:
         """Take in the weights after this step, counted from one. The first replaces the random start outright."""
-        torch._foreach_lerp_(list(self.average.values()), self._live(), 1.0 if step == 1 else 1 - self.decay)
+        foreach_lerp_(list(self.average.values()), self._live(), 1.0 if step == 1 else 1 - self.decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model with the averaged weights in place of its own."""
         live = self._live()
         own = [tensor.clone() for tensor in live]
-        torch._foreach_copy_(live, list(self.average.values()))
+        foreach_copy_(live, list(self.average.values()))
         try:
             yield
         finally:
-            torch._foreach_copy_(live, own)
+            foreach_copy_(live, own)
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.average
@@ -42,4 +44,6 @@ class WeightAverage:
 
 def _can_average(value: object) -> bool:
     """Counters cannot be averaged, nor can infinite constants such as attention masks."""
-    return isinstance(value, Tensor) and value.is_floating_point() and bool(value.isfinite().all())
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    return (value.is_floating_point() or value.is_complex()) and bool(value.isfinite().all())

@@ -7,14 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.torch_internals import fused_adam_, fused_adamw_, has_step_hooks
+
+_ADAM_STATES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+_ADAM_OPTIONS = ("lr", "weight_decay", "eps", "amsgrad", "maximize")
+
 
 @functools.cache
-def lean(kind: Any) -> type:
+def undecorated(kind: Any) -> type:
     """A subclass without the decorators that keep `torch.compile` out. Those import it, which takes over a second."""
     names = ("add_param_group", "state_dict", "load_state_dict")
     methods = {name: inspect.unwrap(getattr(kind, name)) for name in names}
-    step: Any = torch.no_grad()(inspect.unwrap(kind.step))
-    step.hooked = True  # tells Optimizer.__init__ not to wrap it again
+    bare_step = torch.no_grad()(inspect.unwrap(kind.step))
+    hooked_step = kind.profile_hook_step(bare_step)
+
+    @functools.wraps(bare_step)
+    def step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return (hooked_step if has_step_hooks(optimizer) else bare_step)(optimizer, *args, **kwargs)
+
+    step.hooked = True  # type: ignore[attr-defined]  # tells Optimizer.__init__ not to wrap it again
     return type(kind.__name__, (kind,), {**methods, "step": step})
 
 
@@ -22,37 +33,45 @@ class DirectAdam:
     """Calls the fused kernel as Adam would, with the lists of tensors that Adam would gather anew for each step."""
 
     def __init__(self, adam: torch.optim.Optimizer) -> None:
-        groups, state = adam.param_groups, adam.state
-        self.parameters: list[Tensor] = [each for group in groups for each in group["params"]]
-        steps = torch.stack([state[each]["step"] for each in self.parameters])
-        for parameter, step in zip(self.parameters, steps, strict=True):
-            state[parameter]["step"] = step
+        self.adam = adam
+        self.groups = []
+        self.trained: list[Tensor] = []
+        self.untrained: list[Tensor] = []  # these have had no gradient yet
+        for group in adam.param_groups:
+            self.trained += [parameter for parameter in group["params"] if adam.state.get(parameter)]
+            self.untrained += [parameter for parameter in group["params"] if not adam.state.get(parameter)]
+        steps = torch.stack([adam.state[parameter]["step"] for parameter in self.trained])
+        for parameter, step in zip(self.trained, steps, strict=True):
+            adam.state[parameter]["step"] = step
         self.steps = steps.numpy()  # all of them, to count up at once
-
-        def gathered(group: dict[str, Any], name: str) -> list[Tensor]:
-            return [state[each][name] for each in group["params"] if name in state[each]]
-
-        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-        self.groups = [(group, [gathered(group, name) for name in names]) for group in groups]
+        for group in adam.param_groups:
+            if parameters := [parameter for parameter in group["params"] if adam.state.get(parameter)]:
+                states = [adam.state[parameter] for parameter in parameters]
+                lists = [[state[name] for state in states if name in state] for name in _ADAM_STATES]
+                self.groups.append((group, parameters, lists))
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer) -> "DirectAdam | None":
-        """For a fused Adam on the CPU, once each of its parameters has a state."""
-        is_adam = type(optimizer) in (lean(torch.optim.Adam), lean(torch.optim.AdamW))
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        is_alike = all(each.is_cpu and each.dtype == parameters[0].dtype for each in parameters)
-        is_ready = is_adam and is_alike and optimizer.defaults["fused"] and all(map(optimizer.state.get, parameters))
-        return cls(optimizer) if is_ready else None
+        """For a fused Adam on the CPU that has taken a step."""
+        is_adam = type(optimizer) in (undecorated(torch.optim.Adam), undecorated(torch.optim.AdamW))
+        if not (is_adam and fused_adam_ and fused_adamw_ and optimizer.defaults["fused"]):
+            return None
+        trained = [parameter for parameter, state in optimizer.state.items() if state]
+        is_plain = all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in trained)
+        return cls(optimizer) if is_plain and len({parameter.dtype for parameter in trained}) == 1 else None
 
     def step(self) -> bool:
-        """False, with nothing done, if some parameter has no gradient."""
-        if any(each.grad is None for each in self.parameters):
+        """False, with nothing done, if the optimizer has hooks, or other parameters have gradients than before."""
+        if has_step_hooks(self.adam) or any(parameter.grad is None for parameter in self.trained):
+            return False
+        if self.untrained and any(parameter.grad is not None for parameter in self.untrained):
             return False
         self.steps += 1
         with torch.no_grad():
-            for group, states in self.groups:
-                kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-                options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-                parameters, (beta1, beta2) = group["params"], group["betas"]
-                kernel(parameters, [each.grad for each in parameters], *states, beta1=beta1, beta2=beta2, **options)
+            for group, parameters, states in self.groups:
+                kernel: Any = fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_
+                options = {name: group[name] for name in _ADAM_OPTIONS}
+                beta1, beta2 = group["betas"]
+                gradients = [parameter.grad for parameter in parameters]
+                kernel(parameters, gradients, *states, beta1=beta1, beta2=beta2, **options)
         return True

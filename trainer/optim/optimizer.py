@@ -1,7 +1,8 @@
 """Any optimizer behind one interface. It may have two members, as when Muon is paired with AdamW."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,28 +14,41 @@ from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.config.settings import OptimConfig
 from trainer.errors import Refused
-from trainer.optim.fused import DirectAdam, lean
-from trainer.optim.groups import parameter_groups
-
-Groups = list[dict[str, Any]]
-_FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+from trainer.optim.fused import DirectAdam, undecorated
+from trainer.optim.groups import Groups, NamedParameters, parameter_groups
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+    def __init__(
+        self, config: OptimConfig, named: NamedParameters, chosen: Collection[nn.Parameter], is_private: bool = True
+    ) -> None:
+        """`is_private` says that no user's code can reach the optimizer, so that its state may be cached."""
         component, kind = config.component, locate(config.component)
         if kind is torch.optim.SparseAdam:
             raise Refused(f"{component.where('_target_')}: SparseAdam takes only sparse gradients. Use optim=adam.")
         decay = parameters(kind).get("weight_decay")
-        decays = bool(component.args.get("weight_decay", decay and decay.default))
-        groups = parameter_groups(model, config, decays or any(group.weight_decay for group in config.groups))
+        self.decays = bool(component.args.get("weight_decay", decay and decay.default))
+        self.decays = self.decays or any(group.weight_decay for group in config.groups)
+        trainable = {parameter for parameter in chosen if parameter.requires_grad}
+        groups = parameter_groups(named, trainable, config, self.decays)
+        if kind is not torch.optim.LBFGS:  # which takes a single group
+            # They may be unfrozen later. Until then they have no gradient, and optimizers pass over them.
+            frozen = {
+                parameter for parameter in chosen if not parameter.requires_grad and _is_differentiable(parameter)
+            }
+            groups += parameter_groups(named, frozen, config, self.decays)
         if kind is torch.optim.Muon:
-            self.members = _muon_with_adamw(model, component, groups)
+            self.members = _muon_with_adamw(named.model, component, groups)
         else:
             self.members = [_build(component, groups)]
-        self.parameters: list[Tensor] = [each for group in self.param_groups for each in group["params"]]
+        self.parameters: list[Tensor] = [parameter for group in self.param_groups for parameter in group["params"]]
         closure = inspect.signature(self.members[0].step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
+        # Schedule-free optimizers train at one point and are scored at another.
+        self.has_modes = all(callable(getattr(self.members[0], name, None)) for name in ("train", "eval"))
+        if self.has_modes:
+            self.members[0].train()  # type: ignore[attr-defined]
+        self._is_private = is_private
         self._direct: dict[torch.optim.Optimizer, DirectAdam | None] = {}
 
     @property
@@ -47,12 +61,27 @@ class Optimizer:
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         for member in self.members:
+            direct = self._direct.get(member)
             if closure:
                 member.step(closure)
-            elif not ((direct := self._direct.get(member)) and direct.step()):
+            elif not (direct and direct.step()):
                 member.step()
-                if member not in self._direct:
+                has_new_state = direct and len(direct.trained) != len(member.state)
+                if self._is_private and (member not in self._direct or has_new_state):
                     self._direct[member] = DirectAdam.of(member)
+
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        """Put an optimizer that `has_modes` in eval mode. Its own way back would round, so the weights are copied."""
+        member: Any = self.members[0]
+        own = [(parameter, parameter.detach().clone()) for parameter in self.parameters if parameter in member.state]
+        member.eval()
+        try:
+            yield
+        finally:
+            member.train()
+            for parameter, values in own:
+                parameter.detach().copy_(values)
 
     def state_dict(self) -> dict[str, Any]:
         return {"members": [member.state_dict() for member in self.members]}
@@ -60,7 +89,9 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._direct.clear()
         for member, saved in zip(self.members, state["members"], strict=True):
-            member.load_state_dict(saved)
+            # The groups of frozen parameters come last, and a checkpoint need not have them.
+            unsaved = member.state_dict()["param_groups"][len(saved["param_groups"]) :]
+            member.load_state_dict(saved | {"param_groups": saved["param_groups"] + unsaved})
             # Fused kernels walk memory in order, so state must be laid out as its parameter is, channels-last too.
             for parameter, values in member.state.items():
                 for name, value in values.items():
@@ -69,28 +100,43 @@ class Optimizer:
                         values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def _is_differentiable(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
 def _build(component: Component, groups: Groups) -> torch.optim.Optimizer:
     kind = locate(component)
-    tensors = [each for group in groups for each in group["params"]]
-    can_fuse = kind in _FUSED and all(each.is_floating_point() for each in tensors)
-    if can_fuse and not {"fused", "foreach", "differentiable"} & component.args.keys():
+    tensors = [parameter for group in groups for parameter in group["params"]]
+    if _can_fuse(component, tensors):
         component = replace(component, args={**component.args, "fused": True})
     is_stock = isinstance(kind, type) and kind.__module__.startswith("torch.optim")
-    only_group = len(groups) == 1 and len(groups[0]) == 1
-    built = build(component, tensors if only_group else groups, instead=lean(kind) if is_stock else None)
+    is_one_plain_group = len(groups) == 1 and len(groups[0]) == 1
+    built = build(component, tensors if is_one_plain_group else groups, instead=undecorated(kind) if is_stock else None)
     return expect(component, built, torch.optim.Optimizer, "a torch.optim.Optimizer")
+
+
+def _can_fuse(component: Component, tensors: list[Tensor]) -> bool:
+    kind = locate(component)
+    # Fused SGD cannot start a parameter's momentum after the others', as one that is unfrozen or seldom used needs.
+    has_kernel = kind in (torch.optim.Adam, torch.optim.AdamW) or (
+        kind is torch.optim.SGD and not component.args.get("momentum")
+    )
+    is_chosen_by_user = bool({"fused", "foreach", "differentiable"} & component.args.keys())
+    return has_kernel and not is_chosen_by_user and all(tensor.is_floating_point() for tensor in tensors)
 
 
 def _muon_with_adamw(model: nn.Module, component: Component, groups: Groups) -> list[torch.optim.Optimizer]:
     """Muon takes the hidden matrices. Embeddings, the output layer and everything that is not 2-d go to AdamW."""
     linear = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    excluded = {*tables, *linear[-1:]}
+    hidden = {parameter for parameter in model.parameters() if parameter.ndim == 2} - {*tables, *linear[-1:]}
+    if not any(parameter.requires_grad for parameter in hidden):
+        hidden = set()
 
     def select(for_muon: bool) -> Groups:
-        parts = [[p for p in group["params"] if (p.ndim == 2 and p not in excluded) == for_muon] for group in groups]
+        parts = [[p for p in group["params"] if (p in hidden) == for_muon] for group in groups]
         return [{**group, "params": part} for group, part in zip(groups, parts, strict=True) if part]
 
     shared = {name: value for name, value in component.args.items() if name in ("lr", "weight_decay")}
     adamw = replace(component, target="torch.optim.AdamW", args=shared)
-    return [_build(each, part) for each, part in ((component, select(True)), (adamw, select(False))) if part]
+    return [_build(kind, part) for kind, part in ((component, select(True)), (adamw, select(False))) if part]

@@ -15,6 +15,7 @@ from trainer.errors import Refused
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Plateau
 
+_SET_BY_USER = "rates_set_by_user"
 _BY_STEP = ("OneCycleLR", "CyclicLR")  # torch documents its other schedulers as stepping once an epoch
 
 
@@ -41,6 +42,9 @@ class Scheduler:
         self.optimizer = optimizer
         self.by_epoch = config.interval == "epoch"
         self.base_rates = [group.get("lr", 0.0) for group in optimizer.param_groups]
+        self._last_set: list[float] = []
+        self._factor = 1.0
+        self._rates_set_by_user: dict[int, float] = {}
         is_share = 0 < config.warmup < 1
         self.warmup = round(config.warmup * (length.required("step", "schedule.warmup") if is_share else 1))
         self.schedule = build_function(config.component)
@@ -54,9 +58,12 @@ class Scheduler:
         factor = self.schedule(epoch if self.by_epoch else max(0, step - self.warmup), self.total)
         if step < self.warmup:
             factor *= (step + 1) / self.warmup
-        for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
-            group["lr"] = rate * factor
-        return self.base_rates[0] * factor
+        groups = self.optimizer.param_groups
+        self._adopt_changed_rates(groups)
+        self._factor, self._last_set = factor, [rate * factor for rate in self.base_rates]
+        for group, rate in zip(groups, self._last_set, strict=True):
+            group["lr"] = rate
+        return self._last_set[0]
 
     def after_step(self, ends_epoch: bool) -> None:
         pass
@@ -66,11 +73,22 @@ class Scheduler:
             self.schedule.observe(improved)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.schedule.state_dict() if hasattr(self.schedule, "state_dict") else {}
+        self._adopt_changed_rates(self.optimizer.param_groups)
+        state = self.schedule.state_dict() if hasattr(self.schedule, "state_dict") else {}
+        return state | ({_SET_BY_USER: self._rates_set_by_user} if self._rates_set_by_user else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rates_set_by_user = state.pop(_SET_BY_USER, {})
+        for index, rate in self._rates_set_by_user.items():
+            self.base_rates[index] = rate
         if state:
             self.schedule.load_state_dict(state)
+
+    def _adopt_changed_rates(self, groups: list[dict[str, Any]]) -> None:
+        """A rate that a callback or hook has set stands, and the schedule goes on from it."""
+        for index, rate in enumerate(self._last_set):
+            if groups[index]["lr"] != rate:
+                self.base_rates[index] = self._rates_set_by_user[index] = groups[index]["lr"] / (self._factor or 1)
 
 
 class TorchScheduler(Scheduler):
@@ -87,7 +105,7 @@ class TorchScheduler(Scheduler):
         self.needs_length = bool(unset)
         offered |= {name: length.required(config.interval, component.name) for name in unset}
         built = [build(component, member, offered=offered) for member in optimizer.members]
-        self.members = [expect(component, each, LRScheduler, "a torch LRScheduler") for each in built]
+        self.members = [expect(component, member, LRScheduler, "a torch LRScheduler") for member in built]
         self.needs_validation = isinstance(self.members[0], ReduceLROnPlateau)
         self.as_built = [copy.deepcopy(member.state_dict()) for member in self.members]
         # A resumed scheduler steps before this process's optimizer has, which torch takes for a mistake.
@@ -108,8 +126,11 @@ class TorchScheduler(Scheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """Only what stepping has changed, so that a run made longer keeps the length that it is built with."""
-        pairs = zip(self.members, self.as_built, strict=True)
-        return {"members": [{k: v for k, v in now.state_dict().items() if v != built.get(k)} for now, built in pairs]}
+        changed = [
+            {name: value for name, value in member.state_dict().items() if value != built.get(name)}
+            for member, built in zip(self.members, self.as_built, strict=True)
+        ]
+        return {"members": changed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for member, changed in zip(self.members, state["members"], strict=True):
@@ -124,7 +145,7 @@ def refuse_doubts(config: ScheduleConfig, higher_is_better: bool) -> None:
     if "Plateau" in component.name:
         if component.args.get("mode") == ("min" if higher_is_better else "max"):
             raise Refused(f"{component.where('mode')} goes against the direction of train.monitor. Change one of them.")
-    elif component.name not in _BY_STEP and "schedule.interval" not in component.origins and not _unset_lengths(config):
+    elif component.name not in _BY_STEP and config.interval is None and not _unset_lengths(config):
         raise Refused(f"Does {component.name} count epochs or steps here? Set schedule.interval=epoch or step.")
 
 

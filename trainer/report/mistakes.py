@@ -20,7 +20,7 @@ def mistakes(run: Summary, overrides: Sequence[Override]) -> list[Section]:
 
     try:
         trained = load(run.path, overrides=overrides)
-        diagnosis = diagnose(trained.with_data())
+        diagnosis = diagnose(trained.objective, trained.evaluator(trained.training_data()).loader)
     except Exception as error:
         return [Section("Errors", f"The confusion matrix or residuals are left out. {explain(error)}")]
     if diagnosis is None:

@@ -57,7 +57,7 @@ class Distributed(Group):
 
     def copy_from_leader(self, tensor: Tensor) -> None:
         dense = tensor.contiguous()
-        _call(dist.broadcast, dense, self.leader)
+        _call(dist.broadcast, dense.reshape(-1).view(torch.uint8), self.leader)  # as bytes, which every backend takes
         tensor.copy_(dense)
 
     def close(self) -> None:

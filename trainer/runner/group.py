@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainer.data.batch import concatenate, leaves, map_tensors, shares, take_rows
@@ -66,12 +67,20 @@ class Group:
         except Exception as error:
             failure = portable(error)
         failures = self.all_gather_object(failure)
-        for rank, each in enumerate(failures):
-            if each:
-                is_its_own = not (all(failures) or rank == self.leader or isinstance(each, Refused))
-                prefix = f"Replica {rank}: " if is_its_own else ""
-                each.args, each.told_elsewhere = (prefix + str(each),), not self.is_leader
-                raise each
+        for rank, first in enumerate(failures):
+            if first:
+                if not (all(failures) or rank == self.leader or isinstance(first, Refused)):
+                    first.args = (f"Replica {rank}: {first}",)
+                first.told_elsewhere = not self.is_leader
+                raise first
+
+    def any(self, wish: bool) -> bool:
+        """Whether any replica has this wish."""
+        if self.size == 1:
+            return wish
+        votes = torch.tensor([float(wish)])
+        self.all_reduce(votes)
+        return bool(votes)
 
     def _deal(self, parts: list[Any] | None) -> Any:
         raise NotImplementedError

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from torch import Tensor
 
 from trainer import disk
 from trainer.errors import Refused
-from trainer.store import state, tensor_files
+from trainer.store import migrate, state, tensor_files
 from trainer.store.folder import FORMAT, check_format
 
 Parts = dict[str, Any]
 # These parts get a file of their own, keyed as the module's state_dict() is, for other programs to load.
-_WEIGHTS = ("model", "ema")
+_WEIGHTS = ("model", "ema", "task_tensors")
+_SCORED = (*_WEIGHTS, "task", "traits")  # what evaluation and prediction need
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
@@ -42,7 +43,8 @@ class Checkpoints:
     def save(self, step: int, parts: Parts, best_step: int | None, keep: int) -> None:
         final, partial = self.path(step), self.folder / ".partial"
         with disk.writing(final, "Earlier checkpoints are unharmed."):
-            shutil.rmtree(partial, ignore_errors=True)
+            for leftover in (partial, self.folder / ".replaced"):
+                shutil.rmtree(leftover, ignore_errors=True)
             try:
                 partial.mkdir(parents=True)
                 checksums = _write_parts(partial, parts)
@@ -50,6 +52,8 @@ class Checkpoints:
                 (partial / "manifest.json").write_text(json.dumps(manifest, indent=2))
                 for path in (*partial.iterdir(), partial):
                     disk.sync(path)
+                if final.exists():  # saved when its evaluation was cut short
+                    shutil.rmtree(final.rename(self.folder / ".replaced"))
                 partial.rename(final)
                 disk.sync(self.folder)
             except OSError:
@@ -57,7 +61,8 @@ class Checkpoints:
                 raise
             self._prune(keep)
 
-    def load(self, step: int, weights_only: bool = False) -> Parts:
+    def load(self, step: int, only: Collection[str] | None = None) -> Parts:
+        """Every part, or `only` these, which may spare reading the optimizer's state."""
         path = self.path(step)
         try:
             manifest = self._manifest(step)
@@ -69,20 +74,25 @@ class Checkpoints:
                 return path / name
 
             parts = json.loads(checked("state.json").read_bytes())
+            parts = {name: part for name, part in parts.items() if only is None or name in only}
             weights = {name: load_file(checked(f"{name}.safetensors")) for name in _WEIGHTS if name in parts}
-            if weights_only and not any(parts[name]["dict"] for name in weights):
-                return weights
-            # Copied, since these are trained on in place and outlive their file.
-            tensors = {name: each.clone() for name, each in load_file(checked("state.safetensors")).items()}
+            tensors = {}
+            if only is None or state.refers_to_tensors(parts):
+                # Copied, since these are trained on in place and outlive their file.
+                tensors = {name: tensor.clone() for name, tensor in load_file(checked("state.safetensors")).items()}
         except (*_UNREADABLE, SafetensorError) as error:
             raise Damaged(f"The checkpoint {path} is damaged: {error}.") from None
         parts = {name: state.decode(part, tensors) for name, part in parts.items()}
-        return parts | {name: weights[name] | parts[name] for name in weights}
+        parts |= {name: weights[name] | parts[name] for name in weights}
+        return migrate.checkpoint(parts, manifest["format"])
+
+    def load_scored(self, step: int) -> Parts:
+        """The model and the task as evaluation scored them: with the averaged weights, if the run kept an average."""
+        parts = self.load(step, only=_SCORED)
+        return parts | {"model": parts["model"] | parts.pop("ema", {})}
 
     def scored_weights(self, step: int) -> dict[str, Any]:
-        """The weights that evaluation scored at this step: the averaged ones, if the run kept an average."""
-        parts = self.load(step, weights_only=True)
-        return parts["model"] | parts.get("ema", {})
+        return self.load_scored(step)["model"]
 
     def load_newest(self, notice: Callable[[str], None]) -> Parts | None:
         """The newest checkpoint that is whole; None if there never was one. Damaged ones are set aside, not deleted."""
@@ -127,10 +137,10 @@ class Checkpoints:
 
 def _write_parts(folder: Path, parts: Parts) -> dict[str, int]:
     """Returns each file's checksum."""
-    rest = dict(parts)
-    for name in parts.keys() & _WEIGHTS:
+    rest = {name: part for name, part in parts.items() if part or name == "model"}
+    for name in rest.keys() & _WEIGHTS:
         tensor_files.write(folder / f"{name}.safetensors", parts[name])
-        rest[name] = {key: value for key, value in parts[name].items() if not isinstance(value, Tensor)}
+        rest[name] = {key: value for key, value in parts[name].items() if not tensor_files.can_hold(value)}
     tensors: dict[str, Tensor] = {}
     encoded = {name: state.encode(part, name, tensors) for name, part in rest.items()}
     (folder / "state.json").write_text(json.dumps(encoded))

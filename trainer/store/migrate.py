@@ -74,6 +74,11 @@ def preprocessing(fitted: Any, version: int, config: StoredConfig, record: Json)
     return _preprocessing_from_2(fitted, config, record) if version <= 2 else fitted
 
 
+def checkpoint(parts: Json, version: int) -> Json:
+    """The parts of a checkpoint, or some of them."""
+    return _checkpoint_from_2(parts) if version <= 2 and "progress" in parts else parts
+
+
 def sweep(saved: Json, version: int) -> Json:
     """`sweep.json`."""
     return _sweep_from_2(saved, version) if version <= 2 else saved
@@ -126,6 +131,12 @@ def _preprocessing_from_2(fitted: Json, config: StoredConfig, record: Json) -> J
     else:
         encoder["kind"] = "documents"
     return encoder | {"version": 1, "target": schema["target"]}
+
+
+def _checkpoint_from_2(parts: Json) -> Json:
+    progress = parts["progress"] | parts.pop("stepper")
+    unlogged = [progress.pop("unlogged_loss"), progress.pop("unlogged_count")]
+    return parts | {"progress": progress, "means": {"loss": unlogged}}
 
 
 def _sweep_from_2(saved: Json, version: int) -> Json:

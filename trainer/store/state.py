@@ -17,6 +17,14 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque}
 
 def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """JSON for the value. Its tensors go into `tensors`, under names that begin with `name`."""
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        coordinates = value.detach().to_sparse_coo().coalesce()
+        layout = str(value.layout).removeprefix("torch.")
+        return {
+            "sparse": encode([coordinates.indices(), coordinates.values(), list(value.shape), layout], name, tensors)
+        }
+    if isinstance(value, Tensor) and value.dtype == torch.complex128:
+        return {"complex": encode(torch.view_as_real(value.resolve_conj()), name, tensors)}
     if isinstance(value, Tensor | np.ndarray):
         name += "'" * sum(name + "'" * marks in tensors for marks in range(4))  # as for the keys 1 and "1"
         tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
@@ -40,6 +48,12 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     raise Failed(f"Cannot save {name}: a checkpoint holds tensors and plain values, not {type(value).__name__}.")
 
 
+def refers_to_tensors(encoded: Any) -> bool:
+    if isinstance(encoded, dict):
+        return bool(encoded.keys() & {"tensor", "array"}) or refers_to_tensors(list(encoded.values()))
+    return isinstance(encoded, list) and any(map(refers_to_tensors, encoded))
+
+
 def decode(encoded: Any, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(encoded, list):
         return [decode(item, tensors) for item in encoded]
@@ -51,6 +65,12 @@ def decode(encoded: Any, tensors: Mapping[str, Tensor]) -> Any:
             return tensors[content]
         case "array":
             return tensors[content].numpy()
+        case "complex":
+            return torch.view_as_complex(decode(content, tensors))
+        case "sparse":
+            indices, values, shape, layout = decode(content, tensors)
+            coordinates = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+            return coordinates.to_sparse(layout=getattr(torch, layout))
         case "float":
             return float(content)
         case "bytes":

@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 
+def can_hold(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype != torch.complex128
+
+
 def write(path: Path, values: Mapping[str, Any]) -> None:
-    """Those of the values that are tensors. The format takes none that share memory, so tied ones are copied."""
+    """Those of the values that the format can hold. It takes none that share memory, so tied ones are copied."""
     seen, dense = set(), {}
     for name, value in values.items():
-        if isinstance(value, Tensor):
+        if can_hold(value):
             tensor = value.detach().cpu().contiguous()
             storage = tensor.untyped_storage()
             dense[name] = tensor.clone() if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes else tensor

@@ -13,17 +13,20 @@ from multiprocessing.connection import wait
 import psutil
 import torch
 
+from trainer.config.component import located
 from trainer.config.saved import with_values
-from trainer.engine.build import assemble, wants_range_test, with_every_default
+from trainer.engine.build import build
 from trainer.engine.events import Observer
-from trainer.engine.state import Session, monitor_direction
+from trainer.engine.monitor import monitor_direction
+from trainer.engine.prepare import load_data, wants_range_test, with_every_default
+from trainer.engine.recipes import apply_recipe
+from trainer.engine.step import Stepper
 from trainer.errors import Refused, Unwritable
 from trainer.launch.subprocess import Child
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
 from trainer.signals import Interrupted
-from trainer.store.folder import is_sweep
 from trainer.sweep.plan import Plan
 from trainer.sweep.space import Setting
 
@@ -66,14 +69,16 @@ def _take_one_step(plan: Plan, setting: Setting, observer: Observer) -> Findings
     config = with_values(config, {"optim.lr": 1e-3}) if wants_range_test(config) else config
     runner = Runner(choose(replace(config.runner, replicas=1, compile=False)), Group())
     with runner.tuned():
-        assembly = assemble(config, runner, observer)
-        session = Session(assembly, is_new=not (config.run.dir and is_sweep(config.run.dir)))
-        if not session.validates:
+        data = load_data(config, observer)
+        state = build(apply_recipe(config, data)[0], data, runner, observer)
+        if not (splits := state.loader.validation_splits):
             raise Refused("A sweep ranks its trials on a validation split, and this data has none.")
         mode = config.train.monitor_mode if plan.metric == config.train.monitor else "auto"
-        higher_is_better = monitor_direction(assembly, plan.metric, mode, key="sweep.metric")
-        with closing(assembly.steps("train", workers=0)) as steps:
-            session.stepper(next(steps), 0, attention=False)
+        where = located("sweep.metric", config.origins)
+        higher_is_better = monitor_direction(plan.metric, mode, where, state.task, state.dry_run, splits)
+        state.modes.train()
+        with closing(state.loader.steps("train", workers=0)) as steps:
+            Stepper(state)(next(steps))
     fit_on_gpu = None
     if runner.device.type == "cuda":
         # A process holds about a gigabyte of CUDA's own, besides its tensors.
@@ -82,4 +87,4 @@ def _take_one_step(plan: Plan, setting: Setting, observer: Observer) -> Findings
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in list(sys.modules.items())}
     libraries = [name for name, file in files.items() if name not in modules and file.startswith(installed)]
-    return Findings(higher_is_better, assembly.data.fingerprints, max(1, peak - resident), fit_on_gpu, libraries)
+    return Findings(higher_is_better, data.fingerprints, max(1, peak - resident), fit_on_gpu, libraries)

@@ -3,9 +3,9 @@
 from torch import nn
 
 from trainer.config.build import build, expect
-from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.config.settings import TaskConfig
+from trainer.data.encoders.targets import IGNORED
 from trainer.data.source import TargetKind
 from trainer.errors import Refused
 from trainer.schema import Schema
@@ -13,6 +13,7 @@ from trainer.tasks.classification import Classification
 from trainer.tasks.forecasting import Forecasting
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.losses import Loss
+from trainer.tasks.model_loss import ModelLoss
 from trainer.tasks.multi_label import MultiLabel
 from trainer.tasks.regression import DISTANCES, Regression
 from trainer.tasks.task import Task
@@ -28,17 +29,33 @@ class Auto(Task):
 
 def wanted_target(config: TaskConfig) -> TargetKind:
     """Where the task is left to be inferred, a loss that takes only values or only classes settles it."""
+    if _takes_models_loss(config):
+        return ModelLoss.target_kind
     kind: TargetKind = getattr(locate(config.component), "target_kind", "raw")
     if kind != "infer" or not config.loss:
         return kind
     loss = Loss.named(config.loss)
-    return "values" if loss.is_a(*_FOR_VALUES) else "classes" if loss.is_a(nn.NLLLoss, nn.MultiMarginLoss) else kind
+    if loss.is_a(*_FOR_VALUES):
+        return "values"
+    return "classes" if loss.is_a(nn.NLLLoss, nn.MultiMarginLoss) or loss.ignore_index != IGNORED else kind
 
 
-def build_task(component: Component, schema: Schema) -> Task:
+def ignored_label(config: TaskConfig) -> int:
+    """The label that the loss leaves out, which is no class."""
+    return Loss.named(config.loss).ignore_index if config.loss else IGNORED
+
+
+def build_task(config: TaskConfig, schema: Schema) -> Task:
+    """The task that the config names or, for `auto`, the one that the target calls for. It is not bound yet."""
+    if _takes_models_loss(config):
+        return ModelLoss()
+    component = config.component
     task: Task = expect(component, build(component, offered={"schema": schema}), Task, "a trainer.Task")
     if schema.target is None and task.target_kind not in ("raw", "unused"):
-        raise Refused("The target is not one tensor, number or label, so it takes a task class of your own.")
+        raise Refused(
+            "The samples have no target that is one tensor, number or label. "
+            "Use task=model_loss, task=reconstruction or a task class of your own."
+        )
     if type(task) in (Auto, Classification) and schema.target and schema.target.multi_label:
         return MultiLabel()
     if type(task) is not Auto or not schema.target:
@@ -48,3 +65,7 @@ def build_task(component: Component, schema: Schema) -> Task:
     if schema.target.classes:
         return Classification()
     return Forecasting() if "time" in schema.target.dims else Regression()
+
+
+def _takes_models_loss(config: TaskConfig) -> bool:
+    return config.output == "loss" and not config.loss and locate(config.component) is Auto

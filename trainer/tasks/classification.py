@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.batch import Batch, Padded
-from trainer.data.encoders.targets import IGNORED
 from trainer.data.source import TargetKind
 from trainer.errors import Refused
 from trainer.schema import Schema
 from trainer.tasks import metrics
-from trainer.tasks.losses import Count
-from trainer.tasks.task import Task, describe_value, wide
+from trainer.tasks.losses import final_operation
+from trainer.tasks.task import Task, wide
+from trainer.tasks.terms import Count, describe_value
 
 
 class Classification(Task):
@@ -43,19 +43,23 @@ class Classification(Task):
                 return self.criterion(scores, labels, len(labels))
             return self.criterion(wide(output), batch.target, batch.size)
         if self.criterion.is_a(nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
-            return self.criterion(self._as_logits(scores), labels, batch.size)
+            return self.criterion(self._as_logits(scores), labels, batch.size, batch.weight)
         if labels.is_floating_point():
             raise Refused(f"data.mixup blends labels, which CrossEntropyLoss takes and {self.criterion.name} does not.")
         # The other losses compare each score with a number.
-        scores, labels = scores[labels != IGNORED], labels[labels != IGNORED]
+        counted = labels != self.criterion.ignore_index
+        weight = batch.weight
+        if weight is not None:
+            weight = weight.repeat_interleave(len(labels) // len(weight))[counted]
+        scores, labels = scores[counted], labels[counted]
         wanted = labels[:, None] if scores.shape[1] == 1 else nn.functional.one_hot(labels, scores.shape[1])
         wanted = 2 * wanted - 1 if self.criterion.is_a(nn.SoftMarginLoss) else wanted
-        return self.criterion(scores, wanted.to(scores.dtype), batch.size)
+        return self.criterion(scores, wanted.to(scores.dtype), batch.size, weight)
 
     def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         assert self.criterion
         scores, labels = self._flattened(wide(output), batch)
-        counted = labels != getattr(self.criterion.function, "ignore_index", IGNORED)
+        counted = labels != self.criterion.ignore_index
         scores = self._as_logits(scores)
         return (scores, labels) if labels.is_cpu and counted.all() else (scores[counted], labels[counted])
 
@@ -93,6 +97,7 @@ class Classification(Task):
 
     def check(self, output: Any, batch: Batch) -> None:
         assert self.criterion and self.schema.target
+        self._find_class_axis(wide(output))
         scores, _ = self._flattened(wide(output), batch)
         width, classes = scores.shape[1], len(self.classes)
         unseen_may_exist = width > classes and not self.schema.target.classes_complete
@@ -105,7 +110,9 @@ class Classification(Task):
         """Scores [N, classes] and labels [N], with one row for each sample, token or pixel."""
         labels = batch.target
         if isinstance(labels, Padded):
-            labels = labels.values.masked_fill(~labels.mask, IGNORED)
+            assert self.criterion
+            padding = ~labels.mask.view(*labels.mask.shape, *[1] * (labels.values.ndim - 2))
+            labels = labels.values.masked_fill(padding, self.criterion.ignore_index)
         if (labels.ndim == 1 or labels.is_floating_point()) and output.ndim == 2 and len(output) == len(labels):
             return output, labels
         scores = self._classes_last(output)
@@ -114,13 +121,32 @@ class Classification(Task):
         return scores.reshape(-1, scores.shape[-1]), labels.reshape(-1)
 
     def _classes_last(self, output: Tensor) -> Tensor:
-        """Sequence models put the classes last, and convolutions second."""
         assert self.schema.target
         dims = 0 if self.schema.target.shape == (1,) else len(self.schema.target.shape)
         if output.ndim == dims + 1:
             return output[..., None]
-        second, last = (output.shape[axis] == len(self.classes) for axis in (min(1, output.ndim - 1), -1))
-        return output.movedim(1, -1) if (dims > 1 and (second or not last)) or (second and not last) else output
+        return output.movedim(self.findings.get("class_axis") or self._class_axis_by_shape(output), -1)
+
+    def _class_axis_by_shape(self, output: Tensor) -> int:
+        """Sequence models put the classes last, and convolutions second."""
+        if output.ndim < 3:
+            return -1
+        fits_second, fits_last = (output.shape[axis] == len(self.classes) for axis in (1, -1))
+        if fits_second != fits_last:
+            return 1 if fits_second else -1
+        return 1 if output.ndim > 3 else -1
+
+    def _find_class_axis(self, output: Tensor) -> None:
+        """Settle the axis once, since a later batch may be as long as there are classes."""
+        if output.ndim < 3 or "class_axis" in self.findings:
+            return
+        axis, operation = self._class_axis_by_shape(output), final_operation(output)
+        if output.shape[1] == output.shape[-1]:  # the shape cannot tell, but the layer that made the scores can
+            if operation.startswith(("Addmm", "Mm")):
+                axis = 1 if output.stride(1) == 1 else -1
+            elif operation.startswith("Convolution") and output.ndim == 3:
+                axis = -1 if output.stride(1) == 1 else 1
+        self.findings["class_axis"] = axis
 
     def _as_logits(self, scores: Tensor) -> Tensor:
         if self.loss_is(nn.BCELoss):

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from trainer.data.batch import Batch, Padded, leaves
 from trainer.errors import Refused
-from trainer.tasks.losses import Count, final_activation
+from trainer.tasks.losses import final_activation
 from trainer.tasks.metrics import Metric
-from trainer.tasks.task import Task, describe_value, wide
+from trainer.tasks.task import Task, wide
+from trainer.tasks.terms import Count, describe_value
 
 
 def edit_distance(first: Sequence[int], second: Sequence[int]) -> int:

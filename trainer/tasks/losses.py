@@ -1,5 +1,7 @@
 """Any loss as a sum and a count, so that micro-batches and replicas add up to exactly the loss of the whole batch."""
 
+import copy
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,9 +12,9 @@ from torch import Tensor, nn
 
 from trainer.config.build import build_function
 from trainer.config.component import Component
+from trainer.data.encoders.targets import IGNORED
 from trainer.errors import Refused, suggest
-
-Count = int | float | Tensor
+from trainer.tasks.terms import Count
 
 _ALIASES = {"mae": "L1Loss", "kl": "KLDivLoss"}
 _TORCH_LOSSES = [name for name in dir(nn) if name.endswith("Loss")]
@@ -31,12 +33,20 @@ _TARGET_RULES: list[tuple[tuple[type, ...], str, Callable[[Tensor], Tensor]]] = 
 
 
 class Loss:
+    """A loss function that is called with an output and a target."""
+
     def __init__(self, function: Callable[..., Tensor], name: str) -> None:
         self.function = function
         self.name = name
         # Only torch's own classes: a subclass may take its reduction to mean anything.
         self.is_torch = type(function).__name__ in _TORCH_LOSSES and type(function).__module__.startswith("torch.")
+        self.is_summed = self.is_torch and getattr(function, "reduction", None) == "sum"
+        settings = function.keywords if isinstance(function, functools.partial) else getattr(function, "__dict__", {})
+        label = settings.get("ignore_index")
+        self.ignore_index: int = label if isinstance(label, int) else IGNORED
         if self.is_torch:
+            self._unreduced: Any = copy.copy(function)  # which shares its class weights, wherever they are moved
+            self._unreduced.reduction = "none"  # type: ignore[attr-defined]
             function.reduction = "sum"  # type: ignore[attr-defined]
 
     @classmethod
@@ -46,12 +56,7 @@ class Loss:
             chosen = Component(chosen if "." in chosen else f"torch.nn.{_torch_name(chosen)}", key="task.loss")
         if chosen.target.startswith("torch.nn."):
             chosen = _as_torch_class(chosen)
-        function = build_function(chosen)
-        if isinstance(function, nn.Module) and any(each.requires_grad for each in function.parameters()):
-            raise Refused(
-                f"task.loss: {chosen.name} has parameters, which would not be trained. Move them to the model."
-            )
-        return cls(function, chosen.name)
+        return cls(build_function(chosen), chosen.name)
 
     def is_a(self, *kinds: type) -> bool:
         return isinstance(self.function, kinds)
@@ -85,39 +90,72 @@ class Loss:
         if self.is_a(nn.NLLLoss, nn.KLDivLoss) and not bool((scores.logsumexp(-1).abs() < 0.05).all()):
             raise Refused(f"task.loss: {self.name} takes log-probabilities, but the model has no final log-softmax.")
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:
-        if isinstance(self.function, nn.Module):
-            self.function.to(device, dtype)
+    def __call__(self, output: Any, target: Any, samples: int, weight: Tensor | None = None) -> tuple[Tensor, Count]:
+        """The sum of the loss, and what its mean divides by.
 
-    def __call__(self, output: Any, target: Any, samples: int) -> tuple[Tensor, Count]:
-        """`samples` is what a mean is taken to be over."""
+        `samples` is what a user's mean is taken to be over. `weight` has a value for each sample, and is used by
+        torch's own losses. The engine weights any other by calling it for one sample at a time.
+        """
+        if not self.is_torch:
+            return self._call_own(output, target, samples)
+        if self.is_summed:  # the step divides by the count, which a sum has to make up for
+            return self.function(output, target) * samples, samples
+        if weight is None:
+            return self.function(output, target), self._count(output, target)
+        losses = self._unreduced(output, target).reshape(len(weight), -1)
+        weight = weight.to(losses.dtype)
+        if self._takes_labels(target):
+            counts = self._label_weights(target).reshape(len(weight), -1).sum(1)
+        else:
+            counts = self._count(output, target) / len(weight)  # type: ignore[assignment]
+        return (losses.sum(1) * weight).sum(), (counts * weight).sum()
+
+    def _call_own(self, output: Any, target: Any, samples: int) -> tuple[Tensor, Count]:
         value = self.function(output, target)
         if not isinstance(value, Tensor):
             raise Refused(f"task.loss: {self.name} must return a tensor, but returned {type(value).__name__}.")
-        if self.is_torch:
-            return value, self._count(output, target)
-        return (value * samples, samples) if value.ndim == 0 else (value.sum(), value.numel())
+        if not isinstance(target, Tensor) or target.dtype != torch.int64:
+            return (value * samples, samples) if value.ndim == 0 else (value.sum(), value.numel())
+        counted = target != self.ignore_index
+        if value.ndim == 0:  # torch's mean over no labels is NaN
+            return torch.where(counted.any(), value, 0) * counted.sum(), counted.sum()
+        if value.numel() == counted.numel():
+            return torch.where(counted.view_as(value), value, 0).sum(), counted.sum()
+        return value.sum(), value.numel()
+
+    def _takes_labels(self, target: Tensor) -> bool:
+        return isinstance(self.function, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
+
+    def _label_weights(self, labels: Tensor) -> Tensor:
+        """How much each label counts: its class's weight, or nothing if it is ignored."""
+        counted, class_weights = labels != self.ignore_index, getattr(self.function, "weight", None)
+        return counted if class_weights is None else class_weights[labels * counted] * counted
 
     def _count(self, output: Tensor, target: Tensor) -> Count:
         """What torch's own mean divides by."""
-        function = self.function
-        if isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss):
-            if target.is_floating_point():
-                return target.numel() // target.shape[1]
-            if function.weight is None and target.is_cpu:  # NumPy, at this size, takes a fifth of the time
-                return int(np.count_nonzero(target.numpy() != function.ignore_index))
-            counted = target != function.ignore_index
-            return counted.sum() if function.weight is None else (function.weight[target * counted] * counted).sum()
+        function: Any = self.function
+        if self._takes_labels(target):
+            if target.is_cpu and function.weight is None:  # NumPy, at this size, takes a fifth of the time
+                return int(np.count_nonzero(target.numpy() != self.ignore_index))
+            return self._label_weights(target).sum()
+        if isinstance(function, nn.CrossEntropyLoss):
+            return target.numel() // target.shape[1]
         by_sample = nn.MultiMarginLoss | nn.MultiLabelMarginLoss | nn.MultiLabelSoftMarginLoss | nn.KLDivLoss
         return len(output) if isinstance(function, by_sample) else target.numel()
 
 
 def final_activation(output: Tensor) -> str | None:
     """`softmax` or `sigmoid`, if that is the last thing the model computes."""
+    operation = final_operation(output).lower()
+    return next((name for name in ("softmax", "sigmoid") if operation.startswith(name)), None)
+
+
+def final_operation(output: Tensor) -> str:
+    """Autograd's name for the last thing that the model computes, reshapes aside."""
     node: Any = output.grad_fn
     while node is not None and node.name().startswith(_RESHAPES):
         node = node.next_functions[0][0]
-    return next((name for name in ("softmax", "sigmoid") if node and node.name().lower().startswith(name)), None)
+    return node.name() if node else ""
 
 
 def _as_torch_class(chosen: Component) -> Component:
@@ -138,7 +176,7 @@ def _simplified(name: str) -> str:
 
 
 def _torch_name(name: str) -> str:
-    known = _ALIASES | {_simplified(each): each for each in _TORCH_LOSSES}
+    known = _ALIASES | {_simplified(loss): loss for loss in _TORCH_LOSSES}
     if _simplified(name) not in known:
         raise Refused(f"task.loss: torch.nn has no loss {name!r}. {suggest(f'{_simplified(name)}loss', _TORCH_LOSSES)}")
     return known[_simplified(name)]

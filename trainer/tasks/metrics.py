@@ -8,21 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.config.build import build_function
-from trainer.config.component import Component
-from trainer.errors import Refused
-
 
 @dataclass(frozen=True)
 class Metric:
     measure: Callable[[Tensor, Tensor], Any]  # (output, target) -> a tensor, or a tuple of them, to join along dim 0
     compute: Callable[[Any], float]
     higher_is_better: bool | None = None
+    accumulator: Any = None  # an object with `reset` and `update`, which takes the rows as they come
 
 
 def _sum_and_count(values: Tensor) -> Tensor:
     total = values.sum(dtype=torch.float32 if values.is_mps else torch.float64)
-    return torch.stack([total, total.new_tensor(values.numel())])[None]
+    return torch.stack([total, total.new_full((), values.numel())])[None]
 
 
 def _mean(rows: Tensor) -> float:
@@ -42,8 +39,11 @@ def _f1(hits: Tensor, predicted: Tensor, actual: Tensor) -> float:
 
 def _f1_of_classes(rows: tuple[Tensor, Tensor, Tensor]) -> float:
     predicted, actual, classes = rows
-    counts = [each.bincount(minlength=int(classes[0])) for each in (actual[predicted == actual], predicted, actual)]
-    return _f1(*(each[1:] if classes[0] == 2 else each for each in counts))  # of two classes, the second is positive
+    hits = actual[predicted == actual]
+    counts = [labels.bincount(minlength=int(classes[0])) for labels in (hits, predicted, actual)]
+    if classes[0] == 2:  # the second is the positive one
+        counts = [count[1:] for count in counts]
+    return _f1(*counts)
 
 
 def _area_under_roc(scores: Tensor, positive: Tensor) -> float:
@@ -70,7 +70,7 @@ def _auroc_of_classes(rows: tuple[Tensor, Tensor]) -> float:
 
 def _moments(output: Tensor, target: Tensor) -> Tensor:
     """For each column: the count, the target's mean and squared spread, and the squared error."""
-    output, target = (each.cpu().double().reshape(len(target), -1) for each in (output, target))
+    output, target = (tensor.cpu().double().reshape(len(target), -1) for tensor in (output, target))
     mean = target.mean(0)
     spread, error = (target - mean).square().sum(0), (target - output).square().sum(0)
     return torch.stack([torch.full_like(mean, len(target)), mean, spread, error])[None]
@@ -83,7 +83,7 @@ def _r2(rows: Tensor) -> float:
     return torch.where(variation > 0, 1 - error / variation, (error == 0).double()).mean().item()
 
 
-def _kept(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def keep_both(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return output, target
 
 
@@ -91,7 +91,7 @@ def _kept(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 FOR_CLASSES = {
     "accuracy": mean_of(lambda logits, labels: logits.argmax(1) == labels),
     "f1": Metric(lambda logits, labels: (logits.argmax(1), labels, torch.tensor(logits.shape[1:])), _f1_of_classes),
-    "auroc": Metric(_kept, _auroc_of_classes),
+    "auroc": Metric(keep_both, _auroc_of_classes),
     "perplexity": mean_of(
         lambda logits, labels: torch.nn.functional.cross_entropy(logits, labels, reduction="none"),
         then=lambda loss: math.exp(min(loss, 700)),
@@ -104,7 +104,7 @@ FOR_LABELS = {
         lambda logits, labels: (logits > 0, labels > 0.5),
         lambda rows: _f1((rows[0] & rows[1]).sum(0), rows[0].sum(0), rows[1].sum(0)),
     ),
-    "auroc": Metric(_kept, lambda rows: _mean_area(rows[0], rows[1] > 0.5)),
+    "auroc": Metric(keep_both, lambda rows: _mean_area(rows[0], rows[1] > 0.5)),
 }
 FOR_VALUES = {
     "mse": mean_of(lambda output, target: (output - target).square()),
@@ -112,24 +112,3 @@ FOR_VALUES = {
     "mae": mean_of(lambda output, target: (output - target).abs()),
     "r2": Metric(_moments, _r2),
 }
-
-
-def own_metric(component: Component) -> Metric:
-    """A user's function or torchmetrics-style object. It sees the whole split at once, so it need not be a mean."""
-    function = build_function(component)
-
-    def compute(rows: tuple[Tensor, Tensor]) -> float:
-        if hasattr(function, "update") and hasattr(function, "compute"):
-            function.reset()
-            function.update(*rows)
-            value = function.compute()
-        else:
-            value = function(*rows)
-        try:
-            return torch.as_tensor(value, dtype=torch.float64).mean().item()
-        except (TypeError, ValueError, RuntimeError):
-            raise Refused(
-                f"{component.key}: {component.name} must return numbers, not {type(value).__name__}."
-            ) from None
-
-    return Metric(_kept, compute, getattr(function, "higher_is_better", None))

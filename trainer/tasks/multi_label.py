@@ -9,8 +9,8 @@ from trainer.data.batch import Batch
 from trainer.errors import Refused
 from trainer.tasks import metrics
 from trainer.tasks.classification import training_shares
-from trainer.tasks.losses import Count
-from trainer.tasks.task import Task, describe_value, wide
+from trainer.tasks.task import Task, wide
+from trainer.tasks.terms import Count, describe_value
 
 
 class MultiLabel(Task):
@@ -30,9 +30,9 @@ class MultiLabel(Task):
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
         assert self.criterion
         if not self.criterion.is_a(nn.MultiLabelMarginLoss):
-            return super().loss(wide(output), batch)
+            return self.criterion(wide(output), batch.target, batch.size, batch.weight)
         holds, places = batch.target.sort(dim=1, descending=True, stable=True)  # it takes the labels' indices, then -1
-        return self.criterion(wide(output), places.masked_fill(holds == 0, -1), batch.size)
+        return self.criterion(wide(output), places.masked_fill(holds == 0, -1), batch.size, batch.weight)
 
     def output_meaning(self) -> dict[str, Any]:
         return {"activation": None if self.loss_is(nn.BCELoss) else "sigmoid"}

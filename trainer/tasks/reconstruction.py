@@ -11,8 +11,8 @@ from trainer.data.batch import Batch
 from trainer.errors import Refused
 from trainer.schema import Schema
 from trainer.tasks import metrics
-from trainer.tasks.losses import Count
-from trainer.tasks.task import Task, describe_value, wide
+from trainer.tasks.task import Task, wide
+from trainer.tasks.terms import Count, describe_value
 
 
 @dataclass

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from trainer.data.batch import Batch, Padded
 from trainer.errors import Refused
 from trainer.tasks import metrics
-from trainer.tasks.losses import Count
-from trainer.tasks.task import Task, describe_value, wide
+from trainer.tasks.task import Task, wide
+from trainer.tasks.terms import Count, describe_value
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
@@ -32,7 +32,8 @@ class Regression(Task):
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
         assert self.criterion
         values, target = self._aligned(output, batch, standard=self.criterion.is_a(*DISTANCES))
-        return self.criterion(values, target, len(target))
+        weight = None if isinstance(batch.target, Padded) else batch.weight  # without padding, rows are not samples
+        return self.criterion(values, target, len(target), weight)
 
     def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         values, target = self._aligned(output, batch, standard=False)

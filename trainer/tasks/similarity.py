@@ -11,8 +11,9 @@ from trainer.data.loading.samples import named_inputs
 from trainer.errors import Refused
 from trainer.schema import Schema
 from trainer.tasks import metrics
-from trainer.tasks.losses import TRIPLETS, Count
-from trainer.tasks.task import Task, describe_value, wide
+from trainer.tasks.losses import TRIPLETS
+from trainer.tasks.task import Task, wide
+from trainer.tasks.terms import Count, describe_value
 
 
 class Similarity(Task):
@@ -38,9 +39,9 @@ class Similarity(Task):
                 f"{self.criterion.name} compares {wanted} inputs, but a sample has {describe_value(batch.input)}."
             )
 
-        def embed(each: Tensor | Padded) -> Tensor:
-            masks = {"mask": Padded.whole(each).mask} if self.takes_mask else {}
-            return wide(model(each.values if isinstance(each, Padded) else each, **masks)).reshape(batch.size, -1)
+        def embed(side: Tensor | Padded) -> Tensor:
+            masks = {"mask": Padded.whole(side).mask} if self.takes_mask else {}
+            return wide(model(side.values if isinstance(side, Padded) else side, **masks)).reshape(batch.size, -1)
 
         return tuple(map(embed, inputs))
 

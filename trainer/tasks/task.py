@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,22 +17,85 @@ from trainer.data.source import TargetKind
 from trainer.errors import Refused, suggest
 from trainer.schema import Members, Schema
 from trainer.tasks import metrics as metric_tables
-from trainer.tasks.losses import Count, Loss
+from trainer.tasks.losses import Loss
 from trainer.tasks.metrics import Metric
+from trainer.tasks.own_metrics import conform, own_metric
+from trainer.tasks.terms import LossValue, Term, as_terms, describe_value
 
 
-class Task:
-    """Subclass this and override `loss`; the other methods have workable defaults."""
+@dataclass(slots=True)
+class Context:
+    """What a task may ask about the run. A task reads these as its own attributes, unless it has set one itself."""
+
+    phase: str | None = None  # the name under `optim.phases`
+    step: int = 0  # steps taken so far
+    total_steps: int | None = None  # None for a stream of unknown length
+    training: bool = False
+    findings: dict[str, Any] = field(default_factory=dict)  # what `check` settled on the trial batch, for the run
+    logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Log a number, as its mean over the samples since the last row."""
+        self.logged.append((name, value.detach().mean(dtype=torch.float32) if isinstance(value, Tensor) else value))
+
+
+class Task(nn.Module):
+    """Override `loss`, or `compute_loss` to call the model yourself. The other methods have workable defaults.
+
+    Parameters, buffers and modules that a task holds are moved, trained and saved with the model's.
+    """
 
     target_kind: ClassVar[TargetKind] = "raw"
     default_loss: ClassVar[str | None] = None
     known_metrics: ClassVar[Mapping[str, Metric]] = metric_tables.FOR_CLASSES | metric_tables.FOR_VALUES
-
     trivial_name: ClassVar[str] = ""  # what `trivial_output` answers
+    # In 16 bits, `compute_loss` runs in fp32 between its calls of modules. This puts all of it under autocast.
+    autocasts_loss: ClassVar[bool] = False
 
     schema: Schema
     criterion: Loss | None  # from `task.loss`
     metrics: dict[str, Metric]
+    run_context: Context
+
+    # These come from `run_context`.
+    phase: str | None
+    step: int
+    total_steps: int | None
+    findings: dict[str, Any]
+    log: Callable[[str, Tensor | float], None]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Set the module up here, so that calling `super().__init__()` is optional."""
+        if cls.__hash__ is None:  # a dataclass; torch keeps modules in sets
+            cls.__hash__ = object.__hash__
+        task = super().__new__(cls)
+        nn.Module.__init__(task)
+        del task.training
+        return task
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not name.startswith("_") and hasattr(vars(self).get("run_context"), name):
+                return getattr(self.run_context, name)
+            raise
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and hasattr(type(self), name):  # as in `self.loss = nn.MSELoss()`
+            vars(self)[name] = value  # or else our method would hide it
+
+    def compute_loss(self, model: Any, batch: Batch) -> LossValue:
+        """The mean loss over the batch's samples, a (sum, count) pair, or a dict of either."""
+        return self.loss_of_members(self.forward(model, batch), batch)
+
+    def evaluate_batch(self, model: Any, batch: Batch) -> tuple[LossValue, dict[str, Any]]:
+        """The loss and each metric's rows. Override it with `compute_loss`, to get both from one call of the model."""
+        return self.compute_loss(model, batch), self.measure(self.forward(model, batch), batch) if self.metrics else {}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
         """Call the model: a tuple of inputs positionally, a dict by keyword."""
@@ -42,16 +106,18 @@ class Task:
             masks = {parameter: Padded.whole(inputs[name]).mask for parameter, name in self._masks.items()}
             values = {name: value.values if isinstance(value, Padded) else value for name, value in inputs.items()}
             output = model(**values, **masks) if self.schema.call == "keyword" else model(*values.values(), **masks)
-        output = output if self._output is None else self._pick(output)
+        if self._output is not None:
+            output = self._pick(output)
         # A model that ends in .squeeze() drops the batch dimension when there is one sample.
         squeezed = batch.size == 1 and isinstance(output, Tensor) and output.shape[:1] != (1,)
         return output[None] if squeezed else output
 
-    def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
-        """The loss summed over the batch, and the number of samples or tokens that it is summed over."""
-        if self.criterion is None:
-            raise Refused(f"task: {type(self).__name__} must define loss(output, batch), or task.loss must be set.")
-        return self.criterion(output, batch.target, batch.size)
+    def loss(self, output: Any, batch: Batch) -> LossValue:
+        """The loss of the model's output, in any form that `compute_loss` may return."""
+        if not isinstance(self.criterion, Loss):
+            name = type(self).__name__
+            raise Refused(f"task: {name} must define loss or compute_loss, or task.loss must be set.")
+        return self.criterion(output, batch.target, batch.size, batch.weight)
 
     def compared(self, output: Any, batch: Batch) -> tuple[Any, Any]:
         """The output and the target, as metrics take them."""
@@ -82,33 +148,52 @@ class Task:
         return type(self).__name__
 
     def bind(self, schema: Schema, config: TaskConfig, model: nn.Module) -> None:
-        """Called once, before any other method."""
+        """Called once, before any other method but `model_sizes`."""
+        chosen_loss = config.loss or self.default_loss
+        for name in ("metrics", "criterion") if chosen_loss else ("metrics",):
+            if hasattr(self, name):
+                raise Refused(f"task: {type(self).__name__} sets self.{name}, which the config fills. Rename it.")
         self.schema = schema
+        self.run_context = Context()
         self._output = config.output
         self._masks = _mask_parameters(model, schema)
-        chosen = config.loss or self.default_loss
-        self.criterion = Loss.named(chosen) if chosen else None
+        if not hasattr(self, "criterion"):
+            self.criterion = Loss.named(chosen_loss) if chosen_loss else None
+        if isinstance(self.criterion, Loss) and isinstance(self.criterion.function, nn.Module):
+            self.loss_module = self.criterion.function.float()  # as a child, it is trained and saved
         wanted = self.default_metrics() if config.metrics is None else config.metrics
-        self.metrics = dict(self._metric(each) for each in wanted if each != "loss")
+        self.metrics = dict(self._metric(chosen) for chosen in wanted if chosen != "loss")
 
-    def training_loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
+    def loss_of_members(self, output: Any, batch: Batch) -> LossValue:
+        """`loss`, which for an ensemble in training is the mean of each member's own."""
         if not isinstance(output, Members):
             return self.loss(output, batch)
         members = len(output.outputs)
-        repeated = map_tensors(lambda target: target.repeat(members, *[1] * (target.ndim - 1)), batch.target)
-        total, count = self.loss(output.outputs.flatten(0, 1), Batch(batch.input, repeated, members * batch.size))
-        return total / members, count / members
+        target, weight = map_tensors(
+            lambda tensor: tensor.repeat(members, *[1] * (tensor.ndim - 1)), (batch.target, batch.weight)
+        )
+        repeated = Batch(batch.input, target, members * batch.size, weight)
+        terms = as_terms(self.loss(output.outputs.flatten(0, 1), repeated), repeated.size)
+        return {
+            name: Term(term.total / members, term.count / members, term.counts_samples) for name, term in terms.items()
+        }
 
     def measure(self, output: Any, batch: Batch) -> dict[str, Any]:
+        """Each metric's rows for this batch."""
         compared = self.compared(output, batch) if self.metrics else ()
-        return {name: each.measure(*self.given_to(each, output, compared)) for name, each in self.metrics.items()}
+        return {name: metric.measure(*self.given_to(metric, output, compared)) for name, metric in self.metrics.items()}
 
     def given_to(self, metric: Metric, output: Any, compared: tuple[Any, ...]) -> tuple[Any, ...]:
         """What one metric gets of the output and target that are `compared`."""
-        return compared
+        return conform(metric, *compared) if self.known_metrics is Task.known_metrics else compared
 
     def loss_is(self, *kinds: type) -> bool:
-        return self.criterion is not None and self.criterion.is_a(*kinds)
+        return isinstance(self.criterion, Loss) and self.criterion.is_a(*kinds)
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether the loss is known to be a sum over samples. That of a user's task is put to the test."""
+        return type(self).__module__.startswith("trainer.")
 
     @property
     def takes_mask(self) -> bool:
@@ -121,7 +206,7 @@ class Task:
                 raise Refused(f"task.metrics: {self.describe()} has no metric {chosen!r}. {hint}")
             return chosen, self.known_metrics[chosen]
         component = Component(chosen, key="task.metrics") if isinstance(chosen, str) else chosen
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", component.name).lower(), metric_tables.own_metric(component)
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", component.name).lower(), own_metric(component)
 
     def _pick(self, output: Any) -> Any:
         key: Any = self._output
@@ -131,14 +216,9 @@ class Task:
             raise Refused(f"task.output={key}: the model returns {describe_value(output)}.") from None
 
 
-def describe_value(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{name}: {describe_value(child)}" for name, child in value.items()) + "}"
-    if isinstance(value, tuple | list) and len(value) <= 8:
-        return "(" + ", ".join(map(describe_value, value)) + ")"
-    return type(value).__name__
+def overrides(task: Task, method: str) -> bool:
+    """Whether the task's class has its own version of one of `Task`'s methods."""
+    return getattr(type(task), method) is not getattr(Task, method)
 
 
 def wide(output: Any) -> Tensor:
@@ -153,8 +233,8 @@ def _mask_parameters(model: nn.Module, schema: Schema) -> dict[str, str]:
     parameters = inspect.signature(model.forward).parameters
     taken = list(schema.inputs) if schema.call == "keyword" else list(parameters)[: len(schema.inputs)]
     masks = {}
-    for parameter_name, (name, field) in reversed(list(zip(taken, schema.inputs.items(), strict=False))):
+    for parameter_name, (name, described) in reversed(list(zip(taken, schema.inputs.items(), strict=False))):
         for wanted in ("mask", f"{parameter_name}_mask"):
-            if wanted in parameters and wanted not in taken and field.has_mask:
+            if wanted in parameters and wanted not in taken and described.has_mask:
                 masks[wanted] = name
     return masks

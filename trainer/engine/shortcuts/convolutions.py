@@ -8,27 +8,38 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.config.component import components_in
+from trainer.config.settings import Config
+from trainer.torch_internals import has_hooks
+
 _POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 
 
-def speed_up(model: nn.Module, copy: nn.Module, attempt: Callable[[nn.Module], object]) -> None:
-    """`attempt` runs a batch through the disposable `copy`, to show what the model can take."""
-    for module in list(model.modules()):
-        if type(module) is nn.Sequential and "forward" not in vars(module) and _pools_first(module) != list(module):
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
-    if any(isinstance(module, nn.Conv2d) for module in model.modules()):
+def speed_up_convolutions(model: nn.Module, copy: nn.Module, try_copy: Callable[[], None], config: Config) -> None:
+    """`try_copy` runs batches through the throwaway `copy`, to show what the model can take."""
+    pool_before_relu(model)
+    # Code that the dry run does not reach may call .view() on a weight or a gradient, as LBFGS does.
+    optimizers = [part.target for part in components_in(config.optim)]
+    takes_any_layout = all(name.startswith("torch.optim.") and "LBFGS" not in name for name in optimizers)
+    if takes_any_layout and not config.callbacks and any(isinstance(module, nn.Conv2d) for module in model.modules()):
         try:
-            attempt(_channels_last(copy))
+            _channels_last(copy)
+            try_copy()
         except Exception:  # a .view() in the model cannot take that layout
             return
         _channels_last(model)
 
 
-def _channels_last(model: nn.Module) -> nn.Module:
+def pool_before_relu(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        if type(module) is nn.Sequential and "forward" not in vars(module) and _pools_first(module) != list(module):
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+
+
+def _channels_last(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model
 
 
 def _forward(sequence: nn.Sequential, inputs: Any) -> Any:
@@ -44,10 +55,6 @@ def _pools_first(sequence: nn.Sequential) -> list[nn.Module]:
     for index, (first, second) in enumerate(pairwise(sequence)):
         if type(first) is nn.ReLU and type(second) in _POOLS and not second.return_indices:
             changes_the_input = index == 0 and first.inplace
-            if not (changes_the_input or _has_hooks(first) or _has_hooks(second)):
+            if not (changes_the_input or has_hooks(first) or has_hooks(second)):
                 layers[index : index + 2] = second, first
     return layers
-
-
-def _has_hooks(layer: nn.Module) -> bool:
-    return any((layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks))

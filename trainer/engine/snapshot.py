@@ -1,0 +1,77 @@
+"""What a forward pass may change in the model and the task, kept so that a pass can be taken back."""
+
+import copy
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.engine.objective import Objective
+from trainer.tasks.task import overrides
+
+
+class OwnGenerators:
+    """The random generators that modules or the task hold as attributes. Reseeding the global ones misses them."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.owners = {"task": objective.task, **dict(objective.named_modules())}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: _get_state(generator) for name, generator in self._generators().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, generator in self._generators().items():
+            if name in state:
+                _set_state(generator, state[name])
+
+    def _generators(self) -> dict[str, Any]:
+        kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+        return {
+            f"{prefix}.{name}": value
+            for prefix, owner in self.owners.items()
+            for name, value in vars(owner).items()
+            if type(value) in kinds
+        }
+
+
+class Snapshot:
+    """Buffers, plain attributes, generators, and the state of a task that has a `state_dict` of its own."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.task = objective.task
+        self.attributes = [(module, dict(vars(module))) for module in (self.task, *objective.modules())]
+        self.buffers = [
+            (module, name, buffer, buffer.detach().clone())
+            for module in objective.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        self.generators = OwnGenerators(objective)
+        self.generator_states = self.generators.state_dict()
+        self.task_state = copy.deepcopy(self.task.state_dict()) if overrides(self.task, "state_dict") else None
+
+    def restore(self) -> None:
+        for module, attributes in self.attributes:
+            vars(module).update(attributes)
+        for module, name, buffer, values in self.buffers:
+            buffer.detach().copy_(values)
+            setattr(module, name, buffer)
+        self.generators.load_state_dict(self.generator_states)
+        if self.task_state:
+            self.task.load_state_dict(copy.deepcopy(self.task_state))
+        self.task.run_context.logged.clear()
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,0 +1,60 @@
+"""A loss that couples samples, computed on the whole step however that is cut.
+
+The outputs of all micro-batches and replicas are gathered, and every replica computes the loss. Its gradient for
+a micro-batch's output is then sent back through the model. Only one micro-batch's activations are ever held.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.data.batch import Batch, concatenate
+from trainer.engine import outputs
+from trainer.engine.objective import Objective
+from trainer.torch_internals import tree_flatten, tree_map_only
+
+
+def gather(objective: Objective, own_outputs: Sequence[Any], batches: Sequence[Batch]) -> tuple[Any, Batch]:
+    """The output and the batch of the whole step. Gradients flow back to `own_outputs`, and no further replica's."""
+    runner, traits = objective.runner, objective.traits
+    assert traits.output_axes is not None
+    if not traits.reads_input:
+        batches = [Batch(None, batch.target, batch.size, batch.weight) for batch in batches]
+    own = list(zip(own_outputs, batches, strict=True))
+    pieces = own
+    if runner.group.size > 1:
+        sent = [(_moved(output, "cpu"), batch.map(lambda tensor: _moved(tensor, "cpu"))) for output, batch in own]
+        pieces = []
+        for rank, share in enumerate(runner.group.all_gather_object(sent)):
+            theirs = ((_moved(output, runner.device), runner.place(batch)) for output, batch in share)
+            pieces += own if rank == runner.group.rank else theirs
+    sizes = [batch.size for _, batch in pieces]
+    inputs, target, weight = concatenate([(batch.input, batch.target, batch.weight) for _, batch in pieces])
+    return outputs.join([output for output, _ in pieces], traits.output_axes, sizes), Batch(
+        inputs, target, sum(sizes), weight
+    )
+
+
+def as_leaves(output: Any) -> Any:
+    """A copy that is cut off from the model, and collects the loss's gradient."""
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), output)
+
+
+def backward_from(leaves: Any, output: Any) -> None:
+    """Send the gradient that `leaves` collected back through the `output` that they are a copy of."""
+    pairs = zip(tree_flatten(output)[0], tree_flatten(leaves)[0], strict=True)
+    reached = [
+        (tensor, leaf.grad)
+        for tensor, leaf in pairs
+        if getattr(tensor, "requires_grad", False) and leaf.grad is not None
+    ]
+    if reached:
+        tensors, gradients = zip(*reached, strict=True)
+        torch.autograd.backward(tensors, gradients)
+
+
+def _moved(output: Any, device: torch.device | str) -> Any:
+    # Copied, since a slice would take its whole storage along.
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), output)

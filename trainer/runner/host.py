@@ -1,0 +1,48 @@
+"""Settings of the whole process: tuned for a run, and put back for a program that called us."""
+
+import ctypes
+import platform
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def tuned_for_speed(threads: int) -> Iterator[None]:
+    earlier_threads = torch.get_num_threads()
+    flushed_denormals = torch.tensor(1e-39).mul(1).item() == 0
+    # Before any thread starts, since each inherits the setting. Denormal numbers slow a CPU tenfold.
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(threads)
+    _keep_freed_memory()
+    try:
+        with keeping_generators(), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_flush_denormal(flushed_denormals)
+        torch.set_num_threads(earlier_threads)
+
+
+@contextmanager
+def keeping_generators() -> Iterator[None]:
+    """Put the global generators of Python, NumPy and torch back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each step's large blocks back to the kernel, and faults them in again on the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 256 << 20)
