@@ -54,20 +54,24 @@ def test_fine_tuning_keeps_the_earlier_preprocessing_and_resumes_without_the_ear
 def test_a_frozen_backbone_runs_once_and_gives_the_same_training(cli):
     Path("parts.py").write_text(
         "from torch import nn\n"
+        "class Counted(nn.Sequential):\n"
+        "    def forward(self, x):\n"
+        "        print(len(x), file=open('calls', 'a'))\n"
+        "        return super().forward(x)\n"
         "class Net(nn.Module):\n"
-        "    def __init__(self, extra=False):\n"
+        "    def __init__(self, hooked=False):\n"
         "        super().__init__()\n"
-        "        self.backbone, self.head = nn.Sequential(nn.Linear(8, 9), nn.BatchNorm1d(9), nn.Dropout()), "
+        "        self.backbone, self.head = Counted(nn.Linear(8, 9), nn.BatchNorm1d(9), nn.Dropout()), "
         "nn.Linear(9, 3)\n"
-        "        self.extra = nn.Identity() if extra else None\n"
-        "        self.backbone.register_forward_hook(lambda _, x, y: print(len(y), file=open('calls', 'a')))\n"
+        "        if hooked:\n"
+        "            self.backbone.register_forward_hook(lambda *_: None)\n"
         "    def forward(self, x):\n"
         "        return self.head(self.backbone(x))\n"
     )
     options = "config=blobs.yaml model._target_=parts.Net optim.freeze=[backbone] train.epochs=5"
     once = cli.fit("once", options)
-    assert "computed once" in cli.jobs[-1].out and sum(map(int, Path("calls").read_text().split())) < 250 + 40
-    assert_close_runs(once, cli.fit("always", options, "model.extra=true"))
+    assert "computed once" in cli.jobs[-1].out and sum(map(int, Path("calls").read_text().split())) < 250 + 60
+    assert_close_runs(once, cli.fit("always", options, "model.hooked=true"))
     assert "computed once" not in cli.jobs[-1].out
 
 

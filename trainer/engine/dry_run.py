@@ -44,18 +44,20 @@ class Trier:
 
     def __init__(self, objective: Objective, config: Config, loader: Loader) -> None:
         self.objective, self.task, self.traits = objective, objective.task, objective.traits
-        self.config, self.loader = config, loader
+        self.config = config
         self.modes = Modes(objective)
         self.phases = plan_phases(config.optim, NamedParameters(objective.model, objective.task_tensors))
         micro = config.train.micro_batch_size
         size = min(_TRIAL_SAMPLES, config.data.batch_size, micro if isinstance(micro, int) else _TRIAL_SAMPLES)
-        self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits}
+        self.samples = loader.first_batch("train", _CHECKED_TARGETS if config.task.loss else probes.SAMPLES)
+        self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits if split != "train"}
+        self.batches["train"] = self.samples.rows(0, size)
         self.seen = DryRun()
 
     def run(self) -> DryRun:
         criterion = self.task.criterion
         if self.config.task.loss and isinstance(criterion, Loss) and self.task.target_kind in ("classes", "values"):
-            criterion.check_target(self.loader.first_batch("train", _CHECKED_TARGETS).target)
+            criterion.check_target(self.samples.target)
         self.try_batches()
         self._probe()
         return self.seen
@@ -68,7 +70,7 @@ class Trier:
             terms = self._try_training(phase.name, phase.parameters)
             self.seen.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
             self.traits.counts_first |= UNNAMED not in terms and not all(term.counts_samples for term in terms.values())
-            for split in self.batches.keys() - {"train"}:
+            for split in [name for name in self.batches if name != "train"]:
                 self.objective.context.logged.clear()
                 self._try_evaluation(self.batches[split])
                 self.seen.logged_names += [qualified(phase.name, name) for name, _ in self.objective.context.logged]
@@ -126,7 +128,7 @@ class Trier:
         is_weighted = self.batches["train"].weight is not None
         if not (has_own_loss or has_own_model or is_weighted or config.task.whole_batch is True):
             return
-        probe = probes.Probes(self.objective, self.loader.first_batch("train", probes.SAMPLES))
+        probe = probes.Probes(self.objective, self.samples.rows(0, probes.SAMPLES))
         try:
             if not self.objective.calls_model_itself and not config.optim.phases:
                 traits.output_axes = probe.output_axes()

@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from trainer.config.settings import DataConfig
 from trainer.data.batch import Batch
 from trainer.data.source import Data, Epoch, Step
@@ -36,8 +38,13 @@ class Loader:
     def first_batch(self, split: str, size: int) -> Batch:
         """At most `size` samples from the start of a split, on the device, read by this replica alone."""
         augmented = split == "train" and self.data.splits[split].augments
-        with closing(self.steps(split, batch_size=size, replicas=Group(), workers=0, training=augmented)) as steps:
-            step = next(steps, None)
-        if step is None:
+        alone: Any = {"replicas": Group(), "workers": 0, "device": torch.device("cpu")}
+
+        def read() -> Batch | None:
+            with closing(self.steps(split, batch_size=size, training=augmented, **alone)) as steps:
+                return next((step.batch.rows(0, size) for step in steps), None)
+
+        batch = self.data.splits[split].without_trace(read)
+        if batch is None:
             raise Refused(f"data.{split} has no samples the second time it is read. Its __iter__ must start afresh.")
-        return self.runner.place(step.batch.rows(0, size))
+        return self.runner.place(batch)

@@ -7,6 +7,7 @@ from trainer.config.build import build, expect, parameters, with_defaults
 from trainer.config.imports import expose_user_code, locate
 from trainer.config.saved import with_values
 from trainer.config.settings import DEFAULT_OPTIONS, Config
+from trainer.data import load
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data, Request, Source
@@ -52,4 +53,4 @@ def load_data(config: Config, observer: Observer, encoder: Encoder | None = None
     """Every replica does this alone and comes to the same result. A run that goes on brings its `encoder`."""
     with unaware_of_ranks():
         source, request = open_source(config, observer)
-        return source.load(replace(request, encoder=encoder or warm_start.earlier_encoder(config)))
+        return load.load_data(source, replace(request, encoder=encoder or warm_start.earlier_encoder(config)))

@@ -105,7 +105,8 @@ def _has_same_shapes(before: Schema, now: Schema) -> bool:
     """Statistics are left aside, since two machines may differ in their last digits."""
     pairs = zip(before.inputs.values(), now.inputs.values(), strict=False)
     inputs_fit = all(field.dtype == then.dtype and field.admits(then.shape) for then, field in pairs)
-    return inputs_fit and (list(before.inputs), str(before.target)) == (list(now.inputs), str(now.target))
+    target_fits = now.target is None or str(before.target) == str(now.target)  # one that is not used is not read
+    return inputs_fit and target_fits and list(before.inputs) == list(now.inputs)
 
 
 def _check_length(state: TrainState, changes: Changes, notice: Notice) -> None:

@@ -16,6 +16,7 @@ from trainer.config.overrides import Override
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, map_tensors
 from trainer.data.encoders.encoder import Encoder
+from trainer.data.load import load_data
 from trainer.data.loading.gathered import arrange, present
 from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
 from trainer.data.readers.files import expand
@@ -124,7 +125,8 @@ class Predictor:
     def training_data(self, check: bool = True) -> Data:
         """The data that the run was trained on, which must be unchanged for the splits to hold."""
         source, request = self.source()
-        data = source.load(replace(request, encoder=self.encoder, needs_classes=False))
+        unweighted = replace(request.config, weights=None) if request.config.weights == "balanced" else request.config
+        data = load_data(source, replace(request, config=unweighted, encoder=self.encoder, needs_classes=False))
         if check and self.config.run.dir:
             check_same_data(RunFolder(self.config.run.dir).record().fingerprints, data.fingerprints)
         return data

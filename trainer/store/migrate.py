@@ -106,6 +106,9 @@ def _config_from_2(config: StoredConfig) -> None:
     """Module paths need no line here, since `config/options.py` knows the former ones wherever they are written."""
     config.set_default("data.split_seed", config.get("seed", 0))
     config.set_default("data.split_by_class_names", True)
+    config.set_default("data.ignore_index", -100)  # any other ignored label was a class, and has a row in the head
+    if config.option("data") in ("data/arrays", "data/mnist", "data/custom"):
+        config.set_default("data.most_classes", 20)
 
 
 def _record_from_2(saved: Json) -> Json:

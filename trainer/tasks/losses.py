@@ -58,6 +58,12 @@ class Loss:
             chosen = _as_torch_class(chosen)
         return cls(build_function(chosen), chosen.name)
 
+    def ignore(self, label: int) -> None:
+        """Leave this label out, in place of -100."""
+        self.ignore_index = label
+        if self.is_torch and hasattr(self.function, "ignore_index"):
+            self.function.ignore_index = self._unreduced.ignore_index = label
+
     def is_a(self, *kinds: type) -> bool:
         return isinstance(self.function, kinds)
 

@@ -11,6 +11,7 @@ from trainer.config.imports import locate
 from trainer.data.batch import Padded
 from trainer.data.encoders.targets import IGNORED
 from trainer.errors import Refused
+from trainer.schema import Field
 from trainer.tasks.metrics import FOR_CLASSES, FOR_VALUES, Metric, keep_both
 from trainer.tasks.terms import describe_value
 
@@ -31,7 +32,7 @@ def own_metric(component: Component) -> Metric:
     return Metric(keep_both, compute, getattr(given, "higher_is_better", None), accumulator)
 
 
-def conform(metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
+def conform(metric: Metric, output: Any, target: Any, field: Field | None) -> tuple[Any, Any]:
     """Shape what a user's task compares as a metric of ours takes it. Broadcasting would be silently wrong."""
     takes_values = metric in FOR_VALUES.values()
     if not takes_values and metric not in FOR_CLASSES.values():
@@ -43,7 +44,8 @@ def conform(metric: Metric, output: Any, target: Any) -> tuple[Any, Any]:
             output = output.reshape(target.shape)
             return (output, target) if mask is None else (output[mask], target[mask])
         if not takes_values and (logits := _logits(output, target, same_size)) is not None:
-            counted = target != IGNORED if mask is None else (target != IGNORED) & mask
+            counted = target != (field.ignore_index if field else IGNORED)
+            counted = counted if mask is None else counted & mask
             return logits[counted.flatten()], target[counted].long()
     raise Refused(
         f"task.metrics: the output {describe_value(output)} cannot be compared with the target "

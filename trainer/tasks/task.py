@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainer.config.component import Component
 from trainer.config.settings import TaskConfig
 from trainer.data.batch import Batch, Padded, map_tensors
+from trainer.data.encoders.targets import IGNORED
 from trainer.data.loading.samples import named_inputs
 from trainer.data.source import TargetKind
 from trainer.errors import Refused, suggest
@@ -159,8 +160,11 @@ class Task(nn.Module):
         self._masks = _mask_parameters(model, schema)
         if not hasattr(self, "criterion"):
             self.criterion = Loss.named(chosen_loss) if chosen_loss else None
-        if isinstance(self.criterion, Loss) and isinstance(self.criterion.function, nn.Module):
-            self.loss_module = self.criterion.function.float()  # as a child, it is trained and saved
+        if isinstance(self.criterion, Loss):
+            if schema.target and schema.target.ignore_index != IGNORED:
+                self.criterion.ignore(schema.target.ignore_index)
+            if isinstance(self.criterion.function, nn.Module):
+                self.loss_module = self.criterion.function.float()  # as a child, it is trained and saved
         wanted = self.default_metrics() if config.metrics is None else config.metrics
         self.metrics = dict(self._metric(chosen) for chosen in wanted if chosen != "loss")
 
@@ -185,7 +189,11 @@ class Task(nn.Module):
 
     def given_to(self, metric: Metric, output: Any, compared: tuple[Any, ...]) -> tuple[Any, ...]:
         """What one metric gets of the output and target that are `compared`."""
-        return conform(metric, *compared) if self.known_metrics is Task.known_metrics else compared
+        return (
+            conform(metric, compared[0], compared[1], self.schema.target)
+            if self.known_metrics is Task.known_metrics
+            else compared
+        )
 
     def loss_is(self, *kinds: type) -> bool:
         return isinstance(self.criterion, Loss) and self.criterion.is_a(*kinds)
