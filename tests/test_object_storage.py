@@ -189,6 +189,19 @@ def test_a_job_whose_url_was_taken_over_writes_nothing_more_there(cli):
     assert "The local copy is in" in job.err and not Path("store/run/checkpoints").exists()
 
 
+def test_the_cache_lets_go_of_copies_but_never_of_a_run_that_is_not_uploaded(cli):
+    store, env = Path("store").absolute().as_uri(), {"TRAINER_CACHE": os.path.abspath("cache")}
+    hold_at(5)
+    job = cli.start(f"fit run.dir={store}/killed", HELD, env=env).until(Path("held").exists)
+    job.signal(signal.SIGKILL).wait()
+    for name in ("older", "newer"):
+        cli(f"fit run.dir={store}/{name} train.steps=1", BLOBS, env=env | {"TRAINER_CACHE_LIMIT": "1"})
+    assert sorted(path.name for path in Path("cache/remote").glob("*/[a-z]*")) == ["killed", "newer"]
+    assert f"{store}/newer" in cli("cache", env=env).out
+    cli("cache clear", env=env)
+    assert [path.name for path in Path("cache/remote").glob("*/[a-z]*")] == ["killed"]
+
+
 def test_a_file_goes_up_only_after_those_that_it_vouches_for(tmp_path):
     checkpoint = ["model.safetensors", "state.json", "manifest.json"]
     checkpoints = [f"checkpoints/step-0000000{step}/{name}" for step in (1, 2) for name in checkpoint]

@@ -4,11 +4,12 @@ import os
 import pty
 import signal
 import sys
+from pathlib import Path
 
 import pytest
-from harness import Run
+from harness import Run, assert_equal_runs, wait_for
 
-SLOW = "config=own.yaml data.train.pause=0.003 data.workers=0 train.epochs=4"
+SLOW = "config=own.yaml data.train.pause=0.003 data.workers=0 train.epochs=6"
 
 
 def print_to(descriptor):
@@ -58,3 +59,40 @@ def test_sighup_is_ignored_under_nohup(cli):
     job = cli.start("fit run.dir=run", SLOW, prepare=nohup).until(lambda: run.rows)
     job.signal(signal.SIGHUP).wait(0)
     assert run.result["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "saves"),
+    [
+        ("data.workers=0", {}, True),
+        ("data.workers=2", {}, True),
+        ("data.workers=0", {"IN_C": "1"}, False),
+        ("data.workers=0 runner.replicas=2", {}, False),
+    ],
+    ids=["in this process", "in a worker", "in C code", "on the second replica"],
+)
+def test_sigterm_ends_a_read_that_hangs_and_the_run_resumes_equal(cli, options, env, saves):
+    run, options = Run("run"), f"{SLOW} data.train._target_=host.Hanging model.dropout=0.2 {options}"
+    job = cli.start("fit run.dir=run", options, env=env).until(lambda: len(run.rows) > 5)
+    Path("hang").write_text("1" if "replicas" in options else "0")
+    job.until(Path("hung").exists).signal(signal.SIGTERM).wait(143, timeout=60)
+    wait_for(lambda: not job.family())
+    assert "trainer resume" in job.out + job.err and "Traceback" not in job.err
+    assert not saves or run.checkpoints[-1].name == f"step-{run.rows[-1]['step']:08d}"
+    Path("hang").unlink()
+    cli("resume run")
+    assert_equal_runs(run, cli.fit("whole", options))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_sigterm_cuts_an_evaluation_short_and_the_run_resumes_equal(cli, replicas):
+    run = Run("run")
+    options = "config=own.yaml data.classes=3 data.val._target_=host.Endless data.val.size=3000"
+    options += f" runner.replicas={replicas}"
+    job = cli.start("fit run.dir=run data.workers=0", options, env={"ENDLESS": "1"}).until(Path("crawling").exists)
+    job.signal(signal.SIGTERM).wait(143, timeout=60)
+    assert len(run.checkpoints) == 1 and not any("val/loss" in row for row in run.rows)
+    # As if a kill came while that checkpoint was being saved again, after its evaluation.
+    run.checkpoints[0].rename(run.path / "checkpoints" / f".replaced-{run.checkpoints[0].name}")
+    assert "from step 5" in cli("resume run").out
+    assert_equal_runs(run, cli.fit("whole", options))

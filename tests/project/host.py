@@ -91,3 +91,13 @@ class Held(nets.Mlp):
                 Path("held").touch()
                 time.sleep(0.05)
         return super().forward(x)
+
+
+class Endless(sets.Points):
+    """With $ENDLESS, going through it takes minutes, once a run is under way."""
+
+    def __getitem__(self, index):
+        if "ENDLESS" in os.environ and os.path.exists("run/result.json"):
+            Path("crawling").touch()
+            time.sleep(0.03)
+        return super().__getitem__(index)

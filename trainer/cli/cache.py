@@ -16,7 +16,7 @@ def run_cache(arguments: Arguments) -> int:
         cache.clear()
         console().print(plain(f"Removed {total}"), soft_wrap=True)
         return 0
-    listing = table("decoded from", "MB", right=1)
+    listing = table("source", "MB", right=1)
     for name, size in sorted(entries):
         listing.add_row(plain(name), f"{size / 1e6:,.1f}")
     if entries:

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 from trainer import disk
 from trainer.config.coerce import Bytes, Mismatch, coerce, complaint
 from trainer.errors import Refused
+from trainer.remote.copies import cached_copies
 
 Arrays = dict[str, NDArray[Any]]
 VERSION = 2
@@ -78,7 +80,7 @@ def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any
             with _locked(folder() / f"entry-{key}") as path:
                 if not (entry := _open(path, content)):
                     entry = _store(path, name, content, decode)
-                    _evict(most_bytes)
+                    evict(most_bytes)
                 return entry
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
@@ -90,7 +92,8 @@ def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any
 def entries() -> list[tuple[str, int]]:
     """The name and size in bytes of each entry."""
     found = [path.parent for path in sorted(folder().glob("entry-*/index.json"))]
-    return [(disk.read_json(path / "index.json")["name"], _size(path)) for path in found]
+    decoded = [(disk.read_json(path / "index.json")["name"], _size(path)) for path in found]
+    return decoded + [(copy.url, copy.size) for copy in cached_copies()]
 
 
 def clear() -> None:
@@ -98,6 +101,8 @@ def clear() -> None:
     for lock in folder().glob("entry-*.lock"):
         with _locked(lock.with_suffix("")) as path:
             _remove(path)
+    for copy in cached_copies():
+        copy.remove_if_idle()
     shutil.rmtree(folder() / "digests", ignore_errors=True)
 
 
@@ -144,14 +149,17 @@ def _locked(path: Path) -> Iterator[Path]:
         yield path
 
 
-def _evict(most_bytes: int) -> None:
+def evict(most_bytes: int) -> None:
     """Remove the entries that were used longest ago until the cache is within its limit, or all left are in use."""
     paths = [path for path in folder().glob("entry-*") if path.suffix != ".lock"]  # with what a kill left half written
-    sizes = {path: _size(path) for path in paths}
-    excess = sum(sizes.values()) - most_bytes
-    for path in sorted(paths, key=_last_use):
-        if excess > 0 and _remove_if_idle(path.with_suffix("")):
-            excess -= sizes[path]
+    stored: list[tuple[int, int, Callable[[], bool]]] = [
+        *((_last_use(path), _size(path), partial(_remove_if_idle, path.with_suffix(""))) for path in paths),
+        *((copy.last_use, copy.size, copy.remove_if_idle) for copy in cached_copies()),
+    ]
+    excess = sum(size for _, size, _ in stored) - most_bytes
+    for _, size, remove_if_idle in sorted(stored, key=lambda item: item[0]):
+        if excess > 0 and remove_if_idle():
+            excess -= size
     digests = list(folder().glob("digests/*"))
     if len(digests) > _MOST_DIGESTS:
         for path in sorted(digests, key=_last_use)[:-_MOST_DIGESTS]:

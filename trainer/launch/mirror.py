@@ -15,6 +15,7 @@ from typing import Self
 from trainer import urls
 from trainer.config.coerce import Mismatch, Seconds, coerce, complaint
 from trainer.errors import Failed, NotUploaded, Refused, TrainerError
+from trainer.remote.copies import LocalCopy
 from trainer.signals import Interrupted
 from trainer.store.result import Result
 
@@ -50,6 +51,8 @@ class Mirror:
             if error := self._answer():
                 raise error
             self._is_ready = True
+            assert self.folder
+            LocalCopy(self.folder).keep_in_cache()
 
     def end(self, result: Result) -> Result:
         """Take note of how the run ended."""
@@ -73,6 +76,10 @@ class Mirror:
             advice = f"The local copy is in {self.folder}. On this machine, `trainer resume` with the URL uploads it."
             earlier = f"{error}\n" if isinstance(error, Exception) else ""
             raise NotUploaded(f"{earlier}{failure}\n{advice}")
+        if self._is_ready:
+            from trainer.data import cache
+
+            cache.evict(cache.limit())
 
     def _hurry(self) -> None:
         """After a signal, do not wait long for a store that is out of reach."""

@@ -1,13 +1,17 @@
 """The local copy of what is at a URL: fetch it before reading, and publish it after writing."""
 
+import fcntl
+import functools
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -56,7 +60,7 @@ def publish(path: Path) -> None:
 class LocalCopy:
     """A folder in the cache, with a lock and notes beside it.
 
-    The notes hold `versions`, those of the remote files that the copy has. While a run is written here, and until
+    The notes hold the `size` and the `versions` of the files that it has. While a run is written here, and until
     all of it is uploaded, they hold its `lease` and what has been `uploaded`.
     """
 
@@ -76,11 +80,17 @@ class LocalCopy:
         return disk.read_json(self._notes_file) if self._notes_file.exists() else {}
 
     def write_notes(self, **notes: Any) -> None:
-        disk.write_json(self._notes_file, notes)
+        disk.write_json(self._notes_file, notes | {"url": urls.public(self.url)})
+
+    def keep_in_cache(self) -> None:
+        """Until this process ends."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        _hold(self.folder.with_suffix(".used"))
+        self.folder.with_suffix(".used").touch()
 
     def refresh(self, wanted: Callable[[str], bool]) -> bool:
         """Download what has changed. Returns whether there is anything at the URL."""
-        self.folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.keep_in_cache()
         while not self._try_to_lock():
             if "lease" in self.notes():  # a job on this machine is writing it, so nothing is newer
                 return True
@@ -116,7 +126,9 @@ class LocalCopy:
         return bool(files)
 
     def note_all_uploaded(self, remote: "Remote") -> None:
-        self.write_notes(versions={name: file.version for name, file in self._listing(remote).items()})
+        files = self._listing(remote)
+        size = sum(file.size or 0 for file in files.values())
+        self.write_notes(versions={name: file.version for name, file in files.items()}, size=size)
 
     def _try_to_lock(self) -> bool:
         with suppress(Timeout):
@@ -154,7 +166,7 @@ class LocalCopy:
         try:
             remote.transfer_all(download, missing)
         finally:
-            self.write_notes(versions=dict(versions))
+            self.write_notes(versions=dict(versions), size=sum(files[name].size or 0 for name in {*sizes, *missing}))
 
     def _keep_unsent_work(self) -> None:
         if "lease" in self.notes() and self.path.exists():
@@ -162,6 +174,42 @@ class LocalCopy:
             url = urls.public(self.url)
             print(f"{url} has changed since this machine last wrote it. Its own copy is now {aside}", file=sys.stderr)
             self.write_notes()
+
+
+@dataclass(frozen=True)
+class CachedCopy:
+    """A copy of which the store has everything, so that the cache may let it go."""
+
+    folder: Path
+    url: str
+    size: int
+    last_use: int  # in nanoseconds
+
+    def remove_if_idle(self) -> bool:
+        with suppress(OSError), self.folder.with_suffix(".used").open("r+b") as used:
+            fcntl.flock(used, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if "lease" not in disk.read_json(self.folder.with_suffix(".json")):
+                self.folder.with_suffix(".json").unlink()
+                shutil.rmtree(self.folder)
+                return True
+        return False
+
+
+def cached_copies() -> list[CachedCopy]:
+    copies = []
+    for file in urls.copies_folder().glob("[!.]*.json"):
+        with suppress(OSError, Refused):  # another process has just removed it
+            if (notes := disk.read_json(file)).get("size"):
+                last_use = file.with_suffix(".used").stat().st_mtime_ns
+                copies.append(CachedCopy(file.with_suffix(""), notes["url"], notes["size"], last_use))
+    return copies
+
+
+@functools.cache
+def _hold(path: Path) -> IO[bytes]:
+    file = path.open("a+b")
+    fcntl.flock(file, fcntl.LOCK_SH)
+    return file
 
 
 def _prune(folder: Path, keep: set[str]) -> dict[str, int]:

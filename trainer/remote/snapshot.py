@@ -48,11 +48,11 @@ class Snapshot:
         return files + [file for name in others for file in self._read(folder / name)]
 
     def _read_checkpoints(self, folder: Path) -> list[File]:
-        """Read again if any was dropped meanwhile: it may be half read, or the best that the newest one knows."""
+        """Read again if one was dropped or saved anew meanwhile: it may be half read, or the newest one's best."""
         while True:
-            names = _names(folder)
-            files = [file for name in names for file in self._read(folder / name)]
-            if set(names) <= set(_names(folder)):
+            before = _identities(folder)
+            files = [file for name in _names(folder) if name in before for file in self._read(folder / name)]
+            if before.items() <= _identities(folder).items():
                 return files
 
     def _set_aside(self, path: Path, stamp: Stamp) -> File:
@@ -75,6 +75,11 @@ def stamps(root: Path) -> dict[str, Stamp]:
 
 def _stamp(status: os.stat_result) -> Stamp:
     return [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def _identities(folder: Path) -> dict[str, int]:
+    with os.scandir(folder) as entries:
+        return {entry.name: entry.inode() for entry in entries if entry.name[0] != "."}
 
 
 def _names(folder: Path) -> list[str]:

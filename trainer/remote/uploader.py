@@ -109,7 +109,7 @@ class Uploader:
 
     def _lock_copy(self) -> None:
         with disk.writing(self.copy.folder, "TRAINER_CACHE moves the cache."):
-            self.copy.folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self.copy.keep_in_cache()
             try:
                 self.copy.lock.acquire(timeout=2)
             except Timeout:
@@ -152,6 +152,8 @@ class Uploader:
         for file in files:
             assert file.copy
             self.lease.confirm()
+            if match := CHECKPOINT_FILE.fullmatch(file.name):  # one saved anew must not count while it is mixed
+                self._remove(f"{match[1]}{match[2]}/{MANIFEST}")
             self.remote_names.add(file.name)
             self.remote.upload(file.copy, file.name)
             self.uploaded[file.name], self.progressed_at = file.stamp, time.monotonic()
@@ -163,6 +165,10 @@ class Uploader:
         dropped = filter(None, map(CHECKPOINT_FILE.fullmatch, self.remote_names - local_names))
         names = [match[0] for match in dropped if match[2] < newest.get(match[1], "")]
         for name in sorted(names, key=lambda name: not name.endswith(MANIFEST)):
+            self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        if name in self.remote_names:
             self.lease.confirm()
             self.remote.remove(name)
             self.remote_names.remove(name)

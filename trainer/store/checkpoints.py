@@ -22,6 +22,7 @@ Parts = dict[str, Any]
 # These parts get a file of their own, keyed as the module's state_dict() is, for other programs to load.
 _WEIGHTS = ("model", "ema", "task_tensors")
 _SCORED = (*_WEIGHTS, "task", "traits")  # what evaluation and prediction need
+_REPLACED = ".replaced-"
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
@@ -43,8 +44,7 @@ class Checkpoints:
     def save(self, step: int, parts: Parts, best_step: int | None, keep: int) -> None:
         final, partial = self.path(step), self.folder / ".partial"
         with disk.writing(final, "Earlier checkpoints are unharmed."):
-            for leftover in (partial, self.folder / ".replaced"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)
             try:
                 partial.mkdir(parents=True)
                 checksums = _write_parts(partial, parts)
@@ -53,9 +53,10 @@ class Checkpoints:
                 for path in (*partial.iterdir(), partial):
                     disk.sync(path)
                 if final.exists():  # saved when its evaluation was cut short
-                    shutil.rmtree(final.rename(self.folder / ".replaced"))
+                    final.rename(self.folder / f"{_REPLACED}{final.name}")
                 partial.rename(final)
                 disk.sync(self.folder)
+                self._settle_replaced()
             except OSError:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise
@@ -96,6 +97,7 @@ class Checkpoints:
 
     def load_newest(self, notice: Callable[[str], None]) -> Parts | None:
         """The newest checkpoint that is whole; None if there never was one. Damaged ones are set aside, not deleted."""
+        self._settle_replaced()
         damaged: dict[int, Damaged] = {}
         for step in reversed(self.steps()):
             try:
@@ -116,6 +118,14 @@ class Checkpoints:
         if best := next(self._bests(self.steps()[::-1]), None):
             return best
         raise Refused(f"{self.folder.parent} has no checkpoint yet.")
+
+    def _settle_replaced(self) -> None:
+        """Drop a checkpoint that was saved anew, or put it back if a kill came before the new one took its name."""
+        for old in self.folder.glob(f"{_REPLACED}*"):
+            if (final := old.with_name(old.name.removeprefix(_REPLACED))).exists():
+                shutil.rmtree(old)
+            else:
+                old.rename(final)
 
     def _manifest(self, step: int) -> dict[str, Any]:
         return json.loads((self.path(step) / "manifest.json").read_bytes())
