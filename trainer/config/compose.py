@@ -132,7 +132,7 @@ class _Composer:
             self._merge(package, values, origin, declares=True)
             return
         for name, value in values.items():
-            if name in DEFAULT_OPTIONS and isinstance(value, str) and "${" not in value:  # `optim: sgd`
+            if name in (*DEFAULT_OPTIONS, "launcher") and isinstance(value, str) and "${" not in value:  # `optim: sgd`
                 choice = Override(name, value, origin=origin((name,)))
                 self.apply(expand(self.draft.project.search, None, [choice]).steps)
             elif value is None and name in own_keys.OUR_KEYS:

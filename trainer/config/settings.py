@@ -24,7 +24,7 @@ PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}  # under `
 # The option each slot starts from.
 DEFAULT_OPTIONS = {"data": "arrays", "model": "mlp", "task": "auto", "optim": "adamw", "schedule": "constant"}
 # These describe one invocation, not the run, so its config.yaml leaves them out.
-TRANSIENT_KEYS = ("train.stop_at", "train.time_limit", "train.profile", "run.dir", "run.resume", "trust")
+TRANSIENT_KEYS = ("train.stop_at", "train.time_limit", "train.profile", "run.dir", "run.resume", "launcher", "trust")
 _FOLLOWS_TARGET = {"follows_target": True}  # the key suits one class only, and goes when another is chosen
 
 
@@ -149,6 +149,19 @@ class SweepConfig:
 
 
 @dataclass(frozen=True)
+class LauncherConfig:
+    name: Literal["local", "slurm"] | None = None  # Set by `launcher=slurm`. By default, this machine.
+    nodes: Count = 1  # More than one are joined through torchrun.
+    gpus: Count | None = None  # On each node.
+    cpus: Count | None = None  # On each node. By default the cluster's choice, which is often one.
+    memory: Bytes | None = None  # On each node.
+    time: Seconds | None = None  # Before this runs out, the job saves and is requeued.
+    partition: str | None = None  # By default the cluster's choice.
+    options: tuple[str, ...] | dict[str, Any] = ()  # More options for `sbatch`: `{account: lab}` or `["--qos=low"]`.
+    wait: bool = True  # Follow the job until it ends.
+
+
+@dataclass(frozen=True)
 class Config:
     data: DataConfig
     model: ModelConfig
@@ -162,6 +175,7 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    launcher: LauncherConfig = LauncherConfig()
     # Your own `trainer.Callback`s, each a `_target_`, by name or in a list.
     callbacks: dict[str, Component | None] | tuple[Component, ...] | None = None
     loggers: tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...] = ()  # Fed the metrics as they come.

@@ -1,0 +1,2 @@
+# Train on this machine.
+name: local

@@ -1,0 +1,2 @@
+# Submit a job to Slurm, and follow it.
+name: slurm
