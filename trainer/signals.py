@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -60,6 +61,8 @@ class StopRequest:
         if number == signal.SIGINT:
             self._interrupts += 1
         if self._interrupts > 1:
+            if "ipykernel" in sys.modules:  # ending a notebook's kernel would lose all else that it holds
+                raise Interrupted(number)
             _exit_at_once(number)
         self.signal = self.signal or number
         if self._overdue_read is not None and self._overdue_read == self._reads.current:

@@ -24,7 +24,7 @@ def run_predict(arguments: Arguments) -> int:
     keep = arguments.take_checked("keep", list[str], [])
     if not inputs:
         raise Refused("`trainer predict` needs a run, then the files to predict or prompt=TEXT.")
-    with Terminal(quiet=not out) as terminal:
+    with Terminal(quiet=not out, notices_to_stderr=not out) as terminal:
         trained = load_run(arguments, terminal)
         from trainer.data.readers.files import expand, with_named_splits
         from trainer.inference.predict import predict_files

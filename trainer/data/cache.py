@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ Arrays = dict[str, NDArray[Any]]
 VERSION = 2
 _USUAL_LIMIT = "20GB"
 _MOST_DIGESTS = 10_000  # of files, remembered beside the entries
+_bypassed = ContextVar("bypassed", default=False)
 
 
 @dataclass
@@ -77,16 +79,28 @@ def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any
     key = hashlib.sha256(json.dumps([VERSION, name, options], default=str).encode()).hexdigest()[:24]
     with disk.writing(folder(), "TRAINER_CACHE moves the cache."):
         try:
-            with _locked(folder() / f"entry-{key}") as path:
-                if not (entry := _open(path, content)):
-                    entry = _store(path, name, content, decode)
-                    evict(most_bytes)
-                return entry
+            if not _bypassed.get():
+                with _locked(folder() / f"entry-{key}") as path:
+                    if not (entry := _open(path, content)):
+                        entry = _store(path, name, content, decode)
+                        evict(most_bytes)
+                    return entry
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
                 raise
         with tempfile.TemporaryDirectory() as scratch:  # a read-only home costs time, not the run
             return _store(Path(scratch, "entry"), name, content, decode)
+
+
+@contextmanager
+def bypassed() -> Iterator[None]:
+    """Keep nothing of what is decoded within this block, as for a file that will never be read again."""
+    before = _bypassed.get()
+    _bypassed.set(True)
+    try:
+        yield
+    finally:
+        _bypassed.set(before)
 
 
 def entries() -> list[tuple[str, int]]:

@@ -4,21 +4,24 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from trainer import urls
 from trainer.config.imports import expose_user_code
 from trainer.config.overrides import Override
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, map_tensors
 from trainer.data.encoders.encoder import Encoder
+from trainer.data.encoders.images import ImageEncoder
 from trainer.data.load import load_data
 from trainer.data.loading.gathered import arrange, present
 from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
+from trainer.data.readers import frames
 from trainer.data.readers.files import expand
 from trainer.data.source import Data, Inputs, Request, Source
 from trainer.data.streams import collate
@@ -31,6 +34,8 @@ from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.prepare import open_source
 from trainer.engine.state import load_scored
 from trainer.errors import Refused, abridge
+from trainer.inference.columns import Columns, as_table, flattened, with_inputs
+from trainer.remote.copies import fetch
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.host import keeping_generators
@@ -38,12 +43,21 @@ from trainer.runner.runner import Runner
 from trainer.schema import Field, Schema
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.folder import RunFolder, check_same_data
+from trainer.tasks.forecasting import Forecasting
 from trainer.tasks.task import Task
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ROWS_AT_ONCE, _TEXTS_AT_ONCE = 512, 512
 
 
 @dataclass
 class Predictor:
-    """Inputs are a file's path, a Dataset, or arrays with a row for each sample, in a dict or tuple if several."""
+    """Inputs are a file's path, a DataFrame, a Dataset, or arrays with a row for each sample.
+
+    Several arrays come in a dict or a tuple. A run on documents also takes a list of texts.
+    """
 
     config: Config
     schema: Schema
@@ -67,22 +81,73 @@ class Predictor:
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
-        if not isinstance(inputs, Dataset):
-            return self.outputs(self.preprocess(inputs))
-        source, request = self.source()
-        batches = source.from_dataset(inputs, self.schema, request, self.runner.dtype)
-        return concatenate([self.outputs(batch) for batch in batches])
+        return concatenate([self.outputs(piece.batch.input) for piece in self._pieces(inputs)])
 
     def predict(self, inputs: Any) -> Any:
         """For each sample, its class label or its value."""
         return self.task.predict(self(inputs))["prediction"]
 
+    def predict_table(self, inputs: Any, keep: Sequence[str] = ()) -> "pa.Table":
+        """Every column that `trainer predict` would write. `keep` names input columns to carry over."""
+        return as_table(self.predict_pieces(inputs, [keep] if isinstance(keep, str) else keep))
+
+    def predict_pieces(self, inputs: Any, keep: Sequence[str] = ()) -> Iterator[Columns]:
+        """The same columns, some rows at a time."""
+        if keep and not self.source()[0].has_columns:
+            raise Refused("keep= names columns to carry over, and this run was not trained with data=table.")
+        for piece in self._pieces(inputs, keep):
+            predicted = self.task.predict(self.outputs(piece.batch.input))
+            if isinstance(self.task, Forecasting) and piece.beside:  # a row for each step ahead
+                predicted = {name: values[0] for name, values in predicted.items()}
+            yield with_inputs(piece.beside, flattened(predicted, self.schema.target))
+
+    def columns(self, inputs: Any) -> Columns:
+        """The predictions for inputs that are already preprocessed."""
+        return flattened(self.task.predict(self.outputs(inputs)), self.schema.target)
+
+    def encode(self, raw: Any) -> Any:
+        """The model's input for some samples, in the form that the run's encoder takes them."""
+        assert self.encoder
+        return self.encoder.encode(raw)
+
     def preprocess(self, inputs: Any) -> Any:
         """The inputs as the bare module takes them."""
+        return concatenate([piece.batch.input for piece in self._pieces(inputs)])
+
+    def _pieces(self, inputs: Any, keep: Sequence[str] = ()) -> Iterator[Inputs]:
+        """Inputs of any kind, preprocessed a piece at a time."""
         if isinstance(inputs, str | os.PathLike):
-            return concatenate([piece.batch.input for piece in self.read([Path(inputs)])])
-        if self.encoder and "height" not in self.schema.input.dims:
-            raise Refused(f"This run reads files, as {self.config.data.component.name} does. Give a path.")
+            yield from self.read([fetch(urls.to_path(inputs))], keep)
+        elif _is_list_of(Path, inputs):
+            yield from self.read(inputs, keep)
+        elif self.encoder and frames.is_frame(inputs):
+            yield from self._read_table(frames.to_arrow(inputs), keep)
+        elif isinstance(inputs, Dataset):
+            source, request = self.source()
+            yield from map(_piece, source.from_dataset(inputs, self.schema, request, self.runner.dtype))
+        elif self.encoder and self.encoder.kind == "documents" and _is_list_of(str, inputs):
+            for start in range(0, len(inputs), _TEXTS_AT_ONCE):
+                texts = inputs[start : start + _TEXTS_AT_ONCE]
+                yield replace(_piece(self.encode([text.strip() for text in texts])), beside={"text": texts})
+        else:
+            yield _piece(self._from_arrays(inputs))
+
+    def _read_table(self, table: "pa.Table", keep: Sequence[str]) -> Iterator[Inputs]:
+        from trainer.data.readers.table.in_memory import InMemory
+
+        if not len(table):
+            raise Refused("The table has no rows.")
+        if self.source()[0].has_columns:
+            yield from self._unlabelled([InMemory(table)], keep)
+        else:
+            with frames.as_file(table, ".parquet", "the table") as path:
+                yield from self.read([path], keep)
+
+    def _from_arrays(self, inputs: Any) -> Any:
+        if isinstance(self.encoder, ImageEncoder):
+            inputs = self.encoder.rescale(inputs)
+        elif self.encoder:
+            raise Refused(f"A run on {self.encoder.kind} data reads files, not arrays. Give a path or a DataFrame.")
         given = named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"": inputs}
         if self.schema.call == "single":  # whatever it is called
             given["input"] = next((values for name, values in given.items() if not name.endswith("mask")), None)
@@ -96,9 +161,11 @@ class Predictor:
         return arrange(masked, self.schema)
 
     def read(self, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Inputs]:
+        return self._unlabelled(expand([path.absolute() for path in paths], "predict"), keep)
+
+    def _unlabelled(self, paths: Sequence[Any], keep: Sequence[str]) -> Iterator[Inputs]:
         source, request = self.source()
-        found = expand([path.absolute() for path in paths], "predict")
-        return source.unlabelled(found, self.schema, self.encoder, replace(request, keep=keep))
+        return source.unlabelled(paths, self.schema, self.encoder, replace(request, keep=keep))
 
     def outputs(self, inputs: Any) -> Any:
         """From inputs that are already preprocessed."""
@@ -106,7 +173,10 @@ class Predictor:
         if self.task.takes_mask and any(field.has_mask and may_be_padded(values) for field, values in fields):
             raise Refused("Some sequences end in zeros, which may be padding. Give a `mask` that is true elsewhere.")
         batch = Batch(floats_as(self.runner.dtype, inputs), None, len(next(leaves(inputs))))
-        (parts,) = infer(self.objective, [batch], self._output_on_cpu, 4 * self.config.data.batch_size)
+        at_once = 4 * self.config.data.batch_size
+        if self.encoder and self.encoder.kind == "table":  # whose batches are small to get more steps, not for memory
+            at_once = max(at_once, _ROWS_AT_ONCE)
+        (parts,) = infer(self.objective, [batch], self._output_on_cpu, at_once)
         return concatenate(parts) if parts else None
 
     def _output_on_cpu(self, batch: Batch) -> Any:
@@ -168,6 +238,14 @@ def load(
         load_scored(objective, parts)
     objective.context.step = step
     return Predictor(config, schema, folder.encoder(), objective.eval(), step, observer or Observer())
+
+
+def _piece(inputs: Any) -> Inputs:
+    return Inputs(Batch(inputs, None, len(next(leaves(inputs)))), {})
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
 def _pick_step(checkpoints: Checkpoints, which: int | str) -> int:

@@ -1,6 +1,7 @@
 """A run's progress: a live display in a terminal, one moving line in a notebook, or a bounded number of plain lines."""
 
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from trainer.report.text import (
     command,
     console,
     duration,
+    harmless,
     in_notebook,
     number,
     plain,
@@ -34,7 +36,9 @@ _MOST_CURVE_POINTS, _MOST_COLUMNS = 2_000, 40
 
 
 class Terminal(Observer):
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, quiet: bool = False, notices_to_stderr: bool = False) -> None:
+        """`notices_to_stderr` is for a command whose standard output is data, and which is otherwise quiet."""
+        self.notices_to_stderr = notices_to_stderr
         self.console = console()
         self.console.quiet = quiet
         # Refreshed by the loop and not by a thread, which would make forking unsafe.
@@ -54,7 +58,10 @@ class Terminal(Observer):
         self._stop_progress()
 
     def notice(self, text: str) -> None:
-        self._print(text, "yellow")
+        if self.notices_to_stderr:
+            print(harmless(text), file=sys.stderr)
+        else:
+            self._print(text, "yellow")
 
     def preparing(self, what: str, done: int, total: int | None) -> None:
         if self.console.quiet or time.monotonic() - self.printed_at < 0.2:

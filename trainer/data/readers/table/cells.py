@@ -27,6 +27,7 @@ class Cells(ABC):
     separator: str | None = None
     guessed_encoding: str | None = None
     is_in_memory = False  # then the caller expects a result for each row, even an empty one
+    is_one_chunk = False  # then there is nothing to read ahead
 
     def chunks(self) -> Iterator[Chunk]:
         """Every row that is not wholly empty. Text is trimmed, and an empty cell is an empty string."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from trainer.data.readers.table.cells import Cells, Chunk, number_date_or_text
+from trainer.data.readers.table.cells import CELLS_PER_CHUNK, Cells, Chunk, number_date_or_text
 from trainer.data.readers.table.layout import Layout, name_key
 
 
@@ -15,8 +15,9 @@ class InMemory(Cells):
     def __init__(self, table: pa.Table) -> None:
         self.path = Path("the table")  # as messages call it
         self.layout = Layout.named(self.path, table.column_names)
-        self.columns = [number_date_or_text(column.combine_chunks()) for column in table.columns]
-        self.types = {name_key(name): column.type for name, column in zip(self.layout.names, self.columns, strict=True)}
+        self.table, self.rows_per_chunk = table, max(1_000, CELLS_PER_CHUNK // table.num_columns)
+        self.is_one_chunk = len(table) <= self.rows_per_chunk
+        self.types = dict(zip(map(name_key, self.layout.names), table.schema.types, strict=True))
 
     def stores_as(self, name: str, kind: str) -> bool:
         """Whether the column's Arrow type holds values of this kind, so that there is no text to read."""
@@ -29,4 +30,6 @@ class InMemory(Cells):
         return f"Row {row + 1}"
 
     def _chunks(self) -> Iterator[Chunk]:
-        yield self.columns
+        for start in range(0, len(self.table), self.rows_per_chunk):
+            rows = self.table.slice(start, self.rows_per_chunk)
+            yield [number_date_or_text(column.combine_chunks()) for column in rows.columns]

@@ -85,6 +85,8 @@ class TableKeys(Format):
         options = replace(self, names=None, header=bool(self.header), separator=separator)
         table = Shards.open(paths, options, (), request.memory_limit)
         for shard in table.shards:
+            if set(inputs) <= set(shard.layout.names) and shard.is_in_memory:
+                continue
             fitting = {len(inputs): inputs, len(names): names}.get(len(shard.layout.names), shard.layout.names)
             shard.layout = replace(shard.layout, names=fitting)
         return table

@@ -31,7 +31,7 @@ class Shards:
     def open(cls, paths: Sequence[Path], options: Format, sought: Sequence[int | str], memory: int = 0) -> "Shards":
         """`sought` are columns that the table should have, which help to find its header."""
         names = [name for name in sought if isinstance(name, str) and not name.lstrip("-").isdecimal()]
-        first = _open(paths[0], options, names, None)
+        first = paths[0] if isinstance(paths[0], Cells) else _open(paths[0], options, names, None)
         return cls([first, *(_open(path, options, first.layout.names, first) for path in paths[1:])], options, memory)
 
     @property
@@ -84,7 +84,7 @@ class Shards:
         missing = self.options.missing or ()
         room, self._room = self._room, 0  # no pass follows the second
         chunks = ([Distinct.of(column, missing) for column in chunk] for chunk in self.chunks(names))
-        for columns in chunks if self.shards[0].is_in_memory else prefetch(chunks):
+        for columns in chunks if self.shards[0].is_one_chunk else prefetch(chunks):
             yield columns
             kept.append(dict(zip(names, columns, strict=True)))
             if (room := room - sum(column.nbytes for column in columns)) < 0:
@@ -107,6 +107,9 @@ class Shards:
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
+    """The files of a table. One that is in memory may stand in their place, here and in `Shards.open`."""
+    if isinstance(paths[0], Cells):
+        return list(paths)
     suffixes = ", ".join(files.TABLE_SUFFIXES)
     return files.within(paths, files.is_table, f"no table. Tables are read from {suffixes}")
 
