@@ -27,4 +27,10 @@ __all__ = list(_PUBLIC)
 def __getattr__(name: str) -> Any:
     if name not in _PUBLIC:
         raise AttributeError(f"module 'trainer' has no attribute {name!r}")
-    return getattr(import_module(_PUBLIC[name]), name)
+    import random
+
+    state = random.getstate()
+    try:
+        return getattr(import_module(_PUBLIC[name]), name)
+    finally:
+        random.setstate(state)  # Rich draws from it as it is imported
