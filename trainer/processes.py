@@ -16,8 +16,9 @@ _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """The cores that this process may run on, or fewer if a container's CPU quota is less."""
+    """The cores that this process may run on, or fewer if a container's quota or a Slurm job's share is less."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = min(count, int(os.environ.get("SLURM_CPUS_ON_NODE") or count))  # not every cluster enforces it
     # Rounded down: threads that wait for each other would all stall whenever the quota ran out.
     return max(1, int(min([count, *map(_cpu_quota, _cgroups("cpu"))])))
 

@@ -90,6 +90,8 @@ class Held(nets.Mlp):
             while self.training and Path("hold").read_text() in ("", str(int(self.step))):
                 Path("held").touch()
                 time.sleep(0.05)
+                if getattr(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), "signal", None):
+                    Path("signalled").touch()
         return super().forward(x)
 
 

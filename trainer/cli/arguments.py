@@ -13,6 +13,7 @@ from trainer.config import overrides as grammar
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.compose import compose
 from trainer.config.overrides import Override
+from trainer.config.project import Project
 from trainer.config.settings import Config
 from trainer.config.validate import validate
 from trainer.errors import Refused
@@ -23,6 +24,7 @@ class Arguments:
     verb: str
     paths: list[Path]
     overrides: list[Override]
+    words: Sequence[str] = ()  # as they were typed
     outputs: list[Path] = field(default_factory=list)  # what the verb writes, to be uploaded if it is at a URL
 
     @classmethod
@@ -31,7 +33,7 @@ class Arguments:
             if word.startswith("-") and not os.path.exists(word):
                 raise Refused(f"There is no option {word}. Settings are written key=value, as in config=mnist.")
         overrides = [grammar.parse(word) for word in words if grammar.is_override(word)]
-        return cls(verb, [urls.to_path(word) for word in words if not grammar.is_override(word)], overrides)
+        return cls(verb, [urls.to_path(word) for word in words if not grammar.is_override(word)], overrides, words)
 
     def at_most(self, paths: int) -> None:
         if len(self.paths) > paths:
@@ -61,12 +63,12 @@ class Arguments:
         self.outputs.append(urls.to_path(grammar.unescape(str(value))).expanduser())
         return self.outputs[-1]
 
-    def config(self) -> tuple[Config, list[str]]:
+    def config(self, project: Project | None = None) -> tuple[Config, list[str]]:
         """The config that the overrides compose, and what the user should know about how it came about."""
         self.at_most(0)
         if not self.overrides:
             raise Refused(f"`trainer {self.verb}` needs a config, as in config=mnist. `trainer list` shows the others.")
-        draft = compose(self.overrides)
+        draft = compose(self.overrides, project=project)
         return validate(draft.resolved(), draft.origins), draft.notices
 
 

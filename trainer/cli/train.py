@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from trainer.cli import submit
 from trainer.cli.arguments import Arguments, importing
+from trainer.config.project import Project
 from trainer.config.settings import Config
 from trainer.errors import Refused
 from trainer.launch.mirror import Mirror
+from trainer.launch.slurm import RECORD_FILE, Jobs, Submission
 from trainer.output import survive_closed_output
 from trainer.report.loggers import WithLoggers
 from trainer.report.terminal import Terminal
@@ -17,7 +20,11 @@ from trainer.sweep.plan import Plan
 
 
 def run_fit(arguments: Arguments) -> int:
-    config, notices = arguments.config()
+    submission = Submission.received()
+    project = (submission and submission.project) or Project.of(arguments.overrides)
+    config, notices = arguments.config(project)
+    if not submission and submit.wants_slurm(config.launcher):
+        return submit.submit_fit(arguments, config, project)
     with Mirror(config.run.dir, config.run.resume, pauses=True) as mirror:
         return _fit(lambda: config, mirror, notices)
 
@@ -27,6 +34,9 @@ def run_resume(arguments: Arguments) -> int:
     if any(override.key in ("config", "run.dir", "run.resume") for override in arguments.overrides):
         raise Refused("`trainer resume DIR` takes its config and folder from DIR: config= and run.dir= do not apply.")
     folder = arguments.paths[0] if arguments.paths else _newest_unfinished()
+    submission = Submission.received()
+    if not submission and (status := submit.resume_on_slurm(arguments, folder)) is not None:
+        return status
     with Mirror(folder, resumes=True, pauses=True) as mirror:
         with importing():
             from trainer.runner.distributed import under_torchrun
@@ -40,7 +50,10 @@ def run_resume(arguments: Arguments) -> int:
 
 def run_sweep(arguments: Arguments) -> int:
     arguments.at_most(0)
+    submission = Submission.received()
     plan = Plan.of(arguments.overrides)
+    if not submission and submit.wants_slurm(plan.first.launcher):
+        return submit.submit_sweep(arguments, plan)
     with Mirror(plan.first.run.dir, plan.first.run.resume or bool(plan.options.storage), pauses=True) as mirror:
         return _sweep(plan, mirror)
 
@@ -74,6 +87,8 @@ def _sweep(plan: Plan, mirror: Mirror) -> int:
 
 def _newest_unfinished() -> Path:
     unfinished = [path for path in find_runs(RUNS) if Result.read(path).status in UNFINISHED]
+    submitted = [file.parent for file in RUNS.rglob(RECORD_FILE) if not file.with_name("result.json").exists()]
+    unfinished += [folder for folder in submitted if Jobs(folder).record() and Jobs(folder).are_queued()]
     if not unfinished:
         raise Refused(f"There is no unfinished run under {RUNS}/. Name a folder: trainer resume DIR.")
     return max(unfinished, key=lambda path: path.stat().st_mtime_ns)

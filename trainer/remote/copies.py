@@ -43,10 +43,14 @@ def fetch(path: Path, wanted: Callable[[str], bool] = lambda name: True, missing
 def local_copies(inputs: Sequence[Path], outputs: Sequence[Path], with_checkpoints: bool = True) -> Iterator[None]:
     """Fetch those inputs that stand for URLs and, if all goes well, publish such outputs."""
     for path in inputs:
-        fetch(path, lambda name: with_checkpoints or not CHECKPOINT_FILE.fullmatch(name))
+        fetch(path, lambda name: with_checkpoints or is_not_checkpoint(name))
     yield
     for path in outputs:
         publish(path)
+
+
+def is_not_checkpoint(name: str) -> bool:
+    return "/checkpoints/" not in name
 
 
 def publish(path: Path) -> None:
