@@ -168,6 +168,7 @@ def _try_metrics(task: Task, output: Any, batch: Batch) -> None:
             rows = map_tensors(lambda tensor: tensor.detach().cpu(), metric.measure(*given))
             with warnings.catch_warnings(action="ignore"):  # a few samples leave some metrics undefined
                 if metric.accumulator is not None:
+                    metric.accumulator.reset()
                     metric.accumulator.update(*rows)
                 metric.compute(rows)
         except ValueError:

@@ -1,0 +1,82 @@
+"""Callbacks, several validation sets, and the profiler."""
+
+import json
+
+import pytest
+import torch
+from hand_loop import OWN, SGD, VAL, assert_trained_as, by_hand
+from harness import assert_equal_runs
+from project import methods
+from torch.nn import functional as F
+
+import trainer
+
+
+def diary(run):
+    return json.loads((run.path / "diary.json").read_text())
+
+
+@pytest.mark.parametrize("keys", ["runner.replicas=2", "runner.precision=fp16"])
+def test_a_callback_sees_each_moment_and_resumes_with_its_state(cli, keys):
+    options = f"{SGD} {VAL} {keys} callbacks.diary._target_=methods.Diary train.eval_every=4"
+    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=5")
+    cli("resume paused")
+    assert_equal_runs(whole, paused)
+    steps = [f"step {step} epoch {step}" for step in range(1, 9)]
+    losses = [f"loss {row['val/loss']}" for row in whole.rows if "val/loss" in row]
+    assert diary(whole) == diary(paused) == [*steps[:4], losses[0], *steps[4:], losses[1]]
+    for row in whole.rows:  # so the gradients were reduced and unscaled
+        assert row["train/squared_gradient"] == pytest.approx(row["train/grad_norm"] ** 2, rel=1e-4)
+
+
+def test_a_callback_on_one_replica_stops_all_for_good(cli):
+    options = "callbacks=[{_target_:methods.Diary,stop_at:3}] runner.replicas=2 train.eval_every=100"
+    run = cli.fit("run", SGD, VAL, options)
+    cli("resume run")
+    assert (run.result["status"], run.result["steps"], run.result["best_step"]) == ("stopped_early", 3, 3)
+
+
+def test_a_callback_may_unfreeze_and_set_the_rate_across_a_resume(cli):
+    options = "model._target_=methods.Halves optim.freeze=[backbone] callbacks.thaw._target_=methods.ThawAndSlow"
+    run, model = cli.fit("run", SGD, options, "train.stop_at=3"), methods.Halves()
+    cli("resume run")
+
+    def thaw(step, optimizer):
+        if step == 3:
+            model.backbone.requires_grad_(True)
+            optimizer.param_groups[0]["lr"] /= 2
+
+    model.backbone.requires_grad_(False)
+    by_hand(model, methods.classes(), after_step=thaw)
+    assert_trained_as(run, model)
+    assert [row["lr"] for row in run.rows] == [0.1] * 3 + [0.05] * 5
+
+
+def test_a_hook_that_a_callback_gives_the_optimizer_fires(cli):
+    run = cli.fit("run", OWN, "optim.lr=0.1 callbacks.clip._target_=methods.ClipWeights")
+    assert max(weight.abs().max() for weight in run.weights().values()) == pytest.approx(0.1)
+
+
+def test_a_callback_that_would_never_be_called_is_refused(cli):
+    assert "on_train_epoch_end" in cli.refused("fit", SGD, "callbacks.old._target_=methods.FromLightning")
+
+
+def test_several_validation_sets_are_logged_by_name_and_as_their_mean(cli):
+    sets = "data.val={near:{_target_:methods.classes,size:9},far:{_target_:methods.classes,size:30,seed:3}}"
+    run = cli.fit("run", SGD, sets, "train.monitor=val/far/accuracy runner.replicas=2")
+    model, losses = trainer.load("run").model, []
+    for name, (x, y) in {"near": methods.classes(9).tensors, "far": methods.classes(30, seed=3).tensors}.items():
+        with torch.no_grad():
+            losses.append(F.cross_entropy(model(x), y).item())
+        assert (run.metrics[f"val/{name}/loss"], run.metrics[f"val/{name}/count"]) == pytest.approx(
+            (losses[-1], len(x))
+        )
+    assert run.metrics["val/loss"] == pytest.approx(sum(losses) / 2)
+    assert run.metrics["val/far/accuracy"] == max(row["val/far/accuracy"] for row in run.rows)
+
+
+def test_a_profile_names_the_costly_operations_and_changes_nothing(cli):
+    profiled = cli.fit("profiled", SGD, "train.profile=true")
+    assert "aten::addmm" in cli.jobs[-1].out
+    assert json.loads((profiled.path / "profile.json").read_text())["traceEvents"]
+    assert_equal_runs(profiled, cli.fit("plain", SGD))
