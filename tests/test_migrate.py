@@ -4,9 +4,11 @@ import json
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from harness import Run
+from stored.make import COMMON, RUNS
 
 from trainer.config.component import Component
 from trainer.config.imports import is_stock, locate
@@ -69,12 +71,12 @@ def test_a_kill_while_an_old_run_is_rewritten_leaves_each_file_in_its_own_format
     unpack(1)
     old = edit_config("runs/table", schedule=STEP_LR).read_text()
     folder = RunFolder(Path("runs/table"))
-    fitted, old_fitted = folder.fitted(), folder.preprocessing_file.read_text()
-    folder.write(folder.saved_config(), folder.record(), fitted)
-    assert folder.record().format == FORMAT and folder.fitted() == fitted
+    encoder, old_record = folder.encoder(), folder.preprocessing_file.read_text()
+    folder.write(folder.saved_config(), folder.record(), encoder)
+    assert folder.record().format == FORMAT and folder.encoder().to_json() == encoder.to_json()
     folder.config_file.write_text(old)
-    folder.preprocessing_file.write_text(old_fitted)
-    assert folder.saved_config().schedule.interval == "step" and folder.fitted() == fitted
+    folder.preprocessing_file.write_text(old_record)
+    assert folder.saved_config().schedule.interval == "step" and folder.encoder().to_json() == encoder.to_json()
 
 
 @pytest.mark.parametrize(("monitor", "mode"), [("val/loss", "min"), ("val/accuracy", None)])
@@ -82,3 +84,19 @@ def test_a_plateau_of_format_1_keeps_its_mode_only_if_that_agrees_with_the_monit
     schedule = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau", "mode": "min"}
     stored = migrate.config({"schedule": schedule, "train": {"monitor": monitor}}, 1)
     assert stored.get("schedule.mode") == mode and bool(stored.notices) == (mode is None)
+
+
+def test_the_command_that_began_an_old_run_resumes_it(cli):
+    unpack(2)
+    cli(
+        "fit", RUNS["table"][1], "data.path=people.csv", COMMON, "train.stop_at=null run.dir=runs/table run.resume=true"
+    )
+    assert Run("runs/table").result["status"] == "finished"
+    assert RunFolder(Path("runs/table")).saved_config().data.split_by_class_names
+
+
+def test_an_old_sweep_refuses_other_data(cli):
+    unpack(2)
+    x, y = np.load("blobs.npz").values()
+    np.savez("blobs.npz", x=-x, y=y)
+    assert "other data" in cli.refused("resume runs/sweep trust=true")

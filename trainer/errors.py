@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
+from trainer.concealment import conceal
+
 
 class TrainerError(Exception):
     """An error whose message says everything, so it is shown without a traceback."""
@@ -63,6 +65,10 @@ def user_frames(error: BaseException) -> str:
 
 def explain(error: BaseException) -> str:
     """Our own message as it is; for any other error, the user's frames or, where there are none, every frame."""
+    return conceal(_describe(error))
+
+
+def _describe(error: BaseException) -> str:
     if isinstance(error, TrainerError):
         return str(error)
     if frames := user_frames(error):

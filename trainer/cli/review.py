@@ -9,7 +9,7 @@ from trainer.errors import Refused
 from trainer.report.summary import Summary, summarise, table_rows
 from trainer.report.text import console, harmless, rows_table, short
 from trainer.store.folder import RUNS, find_runs, is_sweep
-from trainer.sweep.plan import read_sweep
+from trainer.sweep.record import read_sweep
 
 
 def run_runs(arguments: Arguments) -> int:

@@ -17,6 +17,7 @@ from trainer.report.terminal import Terminal
 from trainer.store.folder import RUNS, RunFolder, find_runs, is_sweep
 from trainer.store.result import UNFINISHED, Result
 from trainer.sweep.plan import Plan
+from trainer.sweep.record import load_plan
 
 
 def run_fit(arguments: Arguments) -> int:
@@ -44,7 +45,7 @@ def run_resume(arguments: Arguments) -> int:
         if not under_torchrun():  # where the ranks meet first, so that all of them hear of a refusal
             mirror.wait_until_ready()
         if is_sweep(folder) and not under_torchrun():
-            return _sweep(Plan.load(folder, arguments.overrides), mirror)
+            return _sweep(load_plan(folder, arguments.overrides), mirror)
         return _fit(lambda: RunFolder(folder).open_config(arguments.overrides), mirror)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,9 @@ from typing import Any
 from trainer import urls
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.component import Component
+from trainer.config.fields import Trait, declares
 from trainer.config.imports import locate
+from trainer.config.secret import Secret
 from trainer.errors import Refused, TrainerError, suggest, user_frames
 from trainer.remote.copies import fetch
 from trainer.schema import SIZE_NAMES
@@ -52,7 +55,7 @@ def build(component: Component, *positional: Any, offered: Mapping[str, Any] | N
 def build_function(component: Component) -> Any:
     """A callable that is to be called later: an instance of a class, a factory's result, or the function itself."""
     target = locate(component)
-    required = [name for name, each in parameters(target).items() if each.default is Parameter.empty]
+    required = [name for name, parameter in parameters(target).items() if parameter.default is Parameter.empty]
     waits_for_more = any(name not in component.args for name in required)
     is_function = not isinstance(target, type) and (component.partial or waits_for_more or inspect.isbuiltin(target))
     return expect(component, build(replace(component, partial=is_function)), None, "a callable")
@@ -67,10 +70,12 @@ def expect(component: Component, built: Any, kind: Any, description: str) -> Any
 
 
 def checked_arguments(component: Component) -> dict[str, Any]:
+    """The arguments as the types that the target asks for. An unknown or unfit one is refused."""
     target = locate(component)
     wanted, arguments = parameters(target), {}
     is_well_annotated = component.is_ours or component.target.startswith("torch.optim.")
     for name, value in component.args.items():
+        _refuse_lacking_secrets(value, f"{component.key}.{name}")
         if name not in wanted and name != "_args_" and not _takes_any_keyword(target):
             hint = suggest(name, [*wanted, *component.siblings], f"{component.key}.")
             raise Refused(f"Unknown key {component.where(name)}: {component.name} takes no such argument. {hint}")
@@ -84,8 +89,8 @@ def checked_arguments(component: Component) -> dict[str, Any]:
             raise Refused(f"{component.where(name)}: {complaint(value, annotation)}") from None
         if urls.is_url(value) and isinstance(arguments[name], Path):  # one that takes text gets the URL as it is
             fetch(arguments[name])
-        if name in wanted and type(wanted[name].default) is int and isinstance(value, float) and value.is_integer():
-            arguments[name] = int(value) if wanted[name].annotation is Parameter.empty else arguments[name]
+        if name in wanted and _counts_by_default(wanted[name]) and isinstance(value, float) and value.is_integer():
+            arguments[name] = int(value)
     return arguments
 
 
@@ -94,8 +99,15 @@ def with_defaults(component: Component) -> Component:
 
     A saved run then depends neither on the working directory nor on the defaults of a later release.
     """
-    paths = {name: str(value) for name, value in checked_arguments(component).items() if isinstance(value, Path)}
-    defaults = {name: each.default for name, each in parameters(locate(component)).items()}
+    target, checked = locate(component), checked_arguments(component)
+    paths = {name: str(value) for name, value in checked.items() if isinstance(value, Path)}
+    paths = {name: path for name, path in paths.items() if not urls.is_url(component.args[name])}
+    for name, parameter in parameters(target).items():
+        may_be_path = declares(_annotation(target, parameter), Trait.PATH_IF_IT_EXISTS)
+        may_be_path |= f"{component.key}.{name}" in ("model.name", "data.tokenizer")
+        if may_be_path and isinstance(checked.get(name), str) and os.path.exists(checked[name]):
+            paths[name] = os.path.abspath(checked[name])
+    defaults = {name: parameter.default for name, parameter in parameters(target).items()}
     spelled = {name: value for name, value in defaults.items() if isinstance(value, int | float | str | tuple)}
     return replace(component, args=(spelled if component.is_ours else {}) | component.args | paths)
 
@@ -128,6 +140,20 @@ def _signatures(target: Any) -> list[inspect.Signature]:
         if not _has_kwargs(signatures[-1]):
             break
     return signatures
+
+
+def _counts_by_default(parameter: Parameter) -> bool:
+    """Whether only its default says that it takes a whole number, as which `1e3` must then arrive."""
+    return parameter.annotation is Parameter.empty and type(parameter.default) is int
+
+
+def _refuse_lacking_secrets(value: Any, key: str) -> None:
+    """A stored config leaves a `Secret` where a value is not at hand. Nested components wait until they are built."""
+    if isinstance(value, Secret):
+        raise Refused(value.lack(key))
+    if isinstance(value, dict | list):
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_lacking_secrets(child, f"{key}.{name}")
 
 
 def _has_kwargs(signature: inspect.Signature) -> bool:

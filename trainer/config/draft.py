@@ -3,24 +3,24 @@
 import copy
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
-from typing import Any, get_type_hints
+from dataclasses import dataclass, field
+from typing import Any
 
 from trainer.config import own_keys
 from trainer.config.component import located
-from trainer.config.interpolation import Interpolator, missing_value
+from trainer.config.fields import Trait, keys_with, setting_names
+from trainer.config.interpolation import Environment, Interpolator, missing_value
 from trainer.config.options import class_path
 from trainer.config.project import Project
-from trainer.config.settings import DEFAULT_OPTIONS, Config
+from trainer.config.settings import DEFAULT_OPTIONS
 from trainer.errors import Refused, abridge
 
 Keys = tuple[str, ...]
 
 _MAPPINGS = (("data", "types"), ("data", "labels"))  # their keys are the user's own columns and labels
-_SLOT_KEYS = {
-    name: {key.name for key in fields(slot) if not key.metadata.get("follows_target")}
-    for name, slot in get_type_hints(Config).items()
-    if name in DEFAULT_OPTIONS
+_SLOT_KEYS = {  # those that stay when the slot gets another class
+    slot: set(setting_names(own_keys.SECTIONS[slot])) - set(keys_with(own_keys.SECTIONS[slot], Trait.FOLLOWS_TARGET))
+    for slot in DEFAULT_OPTIONS
 }
 
 
@@ -76,14 +76,16 @@ class Draft:
         kept = _SLOT_KEYS.get(".".join(keys), ())
         node = self.get(keys)
         names = [name for name in node if name not in kept] if isinstance(node, dict) else []
-        options = tuple(f"packaged {group}/" for group in DEFAULT_OPTIONS)
-        dropped = [located(".".join((*keys, name)), self.origins) for name in names if name != "_target_"]
-        if dropped := [key for key in dropped if not key.partition(" (")[2].startswith(options)]:
+        arguments = [".".join((*keys, name)) for name in names if name != "_target_"]
+        # What the old option itself set is not worth a notice.
+        options = tuple(f"packaged {slot}/" for slot in DEFAULT_OPTIONS)
+        given = [key for key in arguments if not self.origins.get(key, "").startswith(options)]
+        if dropped := [located(key, self.origins) for key in given]:
             self.notices.append(f"{cause} dropped {'; '.join(dropped)}.")
         for name in names:
             self.delete((*keys, name))
 
-    def resolved(self) -> dict[str, Any]:
+    def resolved(self, may_lack_variables: bool = False) -> dict[str, Any]:
         """The values with every `${...}` filled in, less the user's own keys, which have then done their work."""
         accepted = own_keys.accepted(self.values, self.own_keys)
         values = {name: value for name, value in self.values.items() if name not in accepted}
@@ -92,7 +94,8 @@ class Draft:
                 raise missing_value(key, self.origins)
         if "${" not in repr(values):
             return values
-        interpolator = Interpolator(self.values, self.origins, self.project, self.choices)
+        environment = Environment(may_lack_variables)
+        interpolator = Interpolator(self.values, self.origins, self.project, self.choices, environment)
         values |= interpolator.resolve(name for name in values if name in own_keys.OUR_KEYS)
         if interpolator.default_folder and isinstance(values.get("run"), dict):
             values["run"]["dir"] = values["run"].get("dir") or interpolator.default_folder

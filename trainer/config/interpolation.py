@@ -1,36 +1,75 @@
-"""Fill in `${...}` with OmegaConf, and with the resolvers that Hydra adds to it."""
+"""Fill in `${...}` with OmegaConf and the resolvers that Hydra adds, noting what came from the environment."""
 
 import itertools
 import os
 import re
 import time
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 from omegaconf import Container, DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from trainer.concealment import HIDDEN
 from trainer.config.component import located
 from trainer.config.files import map_text
+from trainer.config.overrides import escape
 from trainer.config.project import Project
+from trainer.config.withholding import FromEnvironment
 from trainer.errors import Refused, suggest
 
 # OmegaConf's resolvers are global, so ours go by other names: the calling program may have Hydra's.
-_OUR_RESOLVERS = re.compile(r"(?<!\\)((?:\\\\)*\$\{)\s*(now|hydra)\s*:")
+_OUR_RESOLVERS = re.compile(r"(?<!\\)((?:\\\\)*\$\{)\s*(now|hydra|oc\.env)\s*:")
+
+
+class Environment:
+    """`${oc.env:NAME}`, with a note of each variable that is read."""
+
+    def __init__(self, may_lack: bool) -> None:
+        self.may_lack = may_lack  # a stored run opens without the variables that only training needs
+        self.read: dict[str, str | None] = {}
+        self.marks: dict[str, str] = {}  # words to give in place of values, which show where those end up
+
+    def __call__(self, name: str, *default: Any) -> str | None:
+        if name in self.marks:
+            return self.marks[name]
+        if name not in os.environ and default:
+            return None if default[0] is None else str(default[0])
+        if name not in os.environ and not self.may_lack:
+            raise Refused(f"The environment variable {name} is not set.")
+        self.read[name] = os.environ.get(name)
+        return os.environ.get(name, f"unset-variable-{name}")
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        read, marks = self.read, self.marks
+        self.read, self.marks = {}, {}
+        try:
+            yield
+        finally:
+            self.read, self.marks = read, marks
 
 
 class Interpolator:
     """Resolves only the keys that are asked for, as Hydra does: an unused one may name a variable that is not set."""
 
     def __init__(
-        self, values: dict[str, Any], origins: dict[str, str], project: Project, choices: dict[str, Any]
+        self,
+        values: dict[str, Any],
+        origins: dict[str, str],
+        project: Project,
+        choices: dict[str, Any],
+        environment: Environment,
     ) -> None:
+        self.environment = environment
         self.origins, self.project, self.choices = origins, project, choices
         self.default_folder: str | None = None  # made up for `${hydra:runtime.output_dir}`, so it must be the run's
         self.is_finding_folder = False
         try:
-            self.root = OmegaConf.create(map_text(values, lambda text: _OUR_RESOLVERS.sub(r"\1trainer.\2:", text)))
+            self.root = OmegaConf.create(map_text(values, _with_our_resolvers))
         except OmegaConfBaseException as error:
             raise self._refusal(error.full_key or "", error) from None
 
@@ -38,18 +77,54 @@ class Interpolator:
         """The values of these top-level keys."""
         OmegaConf.register_new_resolver("trainer.now", self._now, replace=True)
         OmegaConf.register_new_resolver("trainer.hydra", self._hydra, replace=True)
+        OmegaConf.register_new_resolver("trainer.oc.env", self.environment.__call__, replace=True)
         return {name: self._value(self.root, name, name) for name in names}
 
     def _value(self, parent: Any, name: Any, key: str) -> Any:
+        self.environment.read = {}
         try:
             value = parent[name]
         except OmegaConfBaseException as error:
             raise self._refusal(key, error) from None
+        if self.environment.read and (traced := self._trace(parent, name, value)):
+            return traced
         if isinstance(value, DictConfig):
             return {child: self._value(value, child, f"{key}.{child!s}") for child in value}
         if isinstance(value, ListConfig):
             return [self._value(value, index, f"{key}.{index}") for index in range(len(value))]
         return value
+
+    def _trace(self, parent: Any, name: Any, value: Any) -> FromEnvironment | None:
+        """Resolve the key again with a mark for each variable, to find the text that gives its value from them.
+
+        None if the variables only chose among values that the config holds.
+        """
+        variables = self.environment.read
+        marks = self.environment.marks = {variable: f"x{uuid.uuid4().hex}" for variable in variables}
+        try:
+            marked = str(parent[name])
+        except InterpolationKeyError:
+            return None
+        except OmegaConfBaseException:
+            marked = HIDDEN  # a resolver that needs the real value made something of it
+        finally:
+            self.environment.marks = {}
+        if marked == str(value):
+            return None
+        template = escape(marked)
+        for variable, mark in marks.items():
+            template = template.replace(mark, f"${{oc.env:{variable}}}")
+        value = OmegaConf.to_container(value, resolve=True) if isinstance(value, Container) else value
+        candidates = (template, f"${{oc.decode:'{template}'}}")
+        faithful = next((text for text in candidates if self._resolves_to(text, value)), HIDDEN)
+        used = {variable: text for variable, text in variables.items() if marks[variable] in marked}
+        return FromEnvironment(value, faithful, used or variables)
+
+    def _resolves_to(self, text: str, value: Any) -> bool:
+        try:
+            return OmegaConf.create({"key": _with_our_resolvers(text)}).key == value
+        except OmegaConfBaseException:
+            return False
 
     def _refusal(self, key: str, error: OmegaConfBaseException) -> Refused:
         if isinstance(error, MissingMandatoryValue):
@@ -62,7 +137,8 @@ class Interpolator:
 
     def _hydra(self, key: str) -> Any:
         if key in ("runtime.output_dir", "run.dir"):
-            return self._output_folder()
+            with self.environment.unwatched():  # it is one of our own keys, wherever it came from
+                return self._output_folder()
         name = self.project.primary.stem if self.project.primary else "run"
         known = {"runtime.cwd": str(self.project.cwd), "job.name": name, "job.config_name": name}
         known |= {f"runtime.choices.{group}": option for group, option in self.choices.items()}
@@ -87,6 +163,10 @@ class Interpolator:
         stem = os.path.abspath(f"runs/{OmegaConf.select(self.root, 'run.name')}/{second}")
         candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return next(path for path in candidates if not os.path.lexists(path))
+
+
+def _with_our_resolvers(text: str) -> str:
+    return _OUR_RESOLVERS.sub(r"\1trainer.\2:", text)
 
 
 def missing_value(key: str, origins: dict[str, str]) -> Refused:

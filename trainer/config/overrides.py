@@ -11,7 +11,9 @@ from trainer.errors import Refused
 
 _ARGUMENT = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL)
 # Paths, columns, names and URLs hold commas, brackets and spaces of their own.
-_PATH_KEY = re.compile(r"config|out|run\.code|model\.weights|task\.teacher|.*[._](path|dir|root|file|folder)")
+_PATH_KEY = re.compile(
+    r"config|out|run\.code|model\.weights|task\.teacher|data\.val_path\.\D.*|.*[._](path|dir|root|file|folder)"
+)
 _NAME_KEY = re.compile(
     r"keep|run\.name|sweep\.(storage|name)|data\.(target|ignore|names|column|time|split|separator|sheet)"
 )
@@ -55,6 +57,9 @@ def parse(argument: str) -> Override:
 def parse_value(key: str, text: str) -> Any:
     if key == "prompt" or (takes_path(key) and os.path.exists(text)):
         return escape(text)
+    if key == "data.val_path" and re.fullmatch(r"\{\s*[\w-]+\s*:.*\}", text):  # several sets, by name
+        named = (item.partition(":") for item in _items(text[1:-1]))
+        return {name.strip(): path.strip(" '\"") for name, _, path in named}
     if key in ("data.types", "data.labels") and re.fullmatch(r"\{.*\}", text):
         pairs = (item.rpartition(":") for item in _items(text[1:-1]))
         return {name.strip(" '\""): escape(value.strip(" '\"")) for name, _, value in pairs}

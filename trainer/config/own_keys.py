@@ -11,7 +11,7 @@ from trainer.config.settings import Config
 from trainer.errors import abridge
 
 OUR_KEYS = setting_names(Config)
-SECTIONS = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}
+SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}
 
 _ELSEWHERE = {  # what other trainers and training scripts call our keys
     "data": "dataset datamodule",

@@ -1,6 +1,6 @@
-"""A `Config` as plain values and as the YAML that a run keeps."""
+"""A `Config` as plain values and as the YAML that a run keeps. Neither holds a secret."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,35 +12,31 @@ from trainer.config import files
 from trainer.config.component import Component
 from trainer.config.compose import compose
 from trainer.config.draft import Draft, flatten
-from trainer.config.fields import setting_names
+from trainer.config.fields import Trait, keys_with, setting_names
 from trainer.config.options import option_name, rename_targets
 from trainer.config.overrides import Override, escape, unescape
-from trainer.config.settings import TRANSIENT_KEYS, Config, Slot
+from trainer.config.secret import Secret
+from trainer.config.settings import Config, Slot
 from trainer.config.validate import validate
 
 
 def to_values(config: Config) -> dict[str, Any]:
     """What defines the run, without the sweep around it or the keys that hold for one invocation."""
-    draft = Draft(_plain(config))
-    for key in (*TRANSIENT_KEYS, "sweep"):
-        draft.delete(tuple(key.split(".")))
-    return draft.values
+    return _with_templates(_defining_values(config), config.secrets)
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(files.map_text(rename_targets(to_values(config), option_name), escape))
+    """Text is escaped, so that the only interpolations are those that read a secret again."""
+    values = files.map_text(rename_targets(_defining_values(config), option_name), escape)
+    return OmegaConf.to_yaml(_with_templates(values, config.secrets))
 
 
-def read_saved(path: Path, overrides: Sequence[Override] = ()) -> Config:
-    return from_saved(files.read(path), overrides)
-
-
-def from_saved(file: files.ConfigFile, overrides: Sequence[Override] = ()) -> Config:
-    """A run's config under new overrides. It may be a stranger's, so it includes nothing and resolves nothing."""
-    draft = Draft(files.map_text(file.values, lambda text: escape(unescape(text))))
+def from_saved(file: files.ConfigFile, overrides: Sequence[Override], trusted: bool) -> Config:
+    """A run's config under new overrides. It includes no file and, unless `trusted`, resolves nothing."""
+    draft = Draft(file.values if trusted else files.map_text(file.values, lambda text: escape(unescape(text))))
     draft.origins = {".".join(keys): file.origin(keys) for keys in file.lines}
     draft = compose(overrides, start=draft)
-    return validate(draft.resolved(), draft.origins)
+    return validate(draft.resolved(may_lack_variables=not _reads_environment(overrides)), draft.origins)
 
 
 def with_values(config: Config, values: dict[str, Any]) -> Config:
@@ -50,7 +46,9 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
     for key, value in values.items():
         name, _, setting = key.partition(".")
         section = getattr(config, name)
-        if setting in setting_names(section):
+        if not setting:
+            section = value
+        elif setting in setting_names(section):
             section = replace(section, **{setting: value})
         else:
             component = replace(section.component, args=section.component.args | {setting: value})
@@ -69,18 +67,60 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     return {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
 
 
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in a config, or in a part of one, with its dotted key. Paths stay paths, and lists are entered."""
+    value = _as_mapping(value) if is_dataclass(value) and not isinstance(value, Secret) else value
+    if isinstance(value, dict | list | tuple) and value:
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(child, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, value
+
+
+def _reads_environment(overrides: Sequence[Override]) -> bool:
+    """A variable that a stored config names may be unset, but one that is named just now may not."""
+    return any("${oc.env" in repr(override.value) for override in overrides)
+
+
 def _is_set(key: str, config: Config) -> bool:
     """Whether a file or an override gave the key, the mapping that holds it, or an item of it."""
     setting = ".".join(key.split(".")[:2])
     return any(f"{given}.".startswith(f"{setting}.") for given in config.origins)
 
 
+def _defining_values(config: Config) -> dict[str, Any]:
+    draft = Draft(_plain(config))
+    for key in (*keys_with(Config, Trait.TRANSIENT), "sweep"):
+        if draft.has(keys := tuple(key.split("."))):
+            draft.delete(keys)
+    return draft.values
+
+
+def _with_templates(value: Any, secrets: dict[str, Secret], key: str = "") -> Any:
+    if key in secrets:
+        return secrets[key].template
+    if isinstance(value, dict):
+        return {name: _with_templates(child, secrets, f"{key}.{name}".lstrip(".")) for name, child in value.items()}
+    if not isinstance(value, list):
+        return value
+    if len(value) == 1 and not any(f"{name}.".startswith(f"{key}.0.") for name in secrets):
+        return [_with_templates(value[0], secrets, key)]  # one item may have been written without the brackets
+    return [_with_templates(child, secrets, f"{key}.{index}") for index, child in enumerate(value)]
+
+
+def _as_mapping(node: Any) -> dict[str, Any]:
+    """A component or a section as it is written in a config."""
+    if isinstance(node, Component):
+        return {"_target_": node.target, **({"_partial_": True} if node.partial else {}), **node.args}
+    of_class = _as_mapping(node.component) if isinstance(node, Slot) else {}
+    return of_class | {name: getattr(node, name) for name in setting_names(node)}
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, Component):
-        return {"_target_": value.target, **({"_partial_": True} if value.partial else {}), **_plain(value.args)}
+    if isinstance(value, Secret):
+        return value.template
     if is_dataclass(value):
-        own = _plain(value.component) if isinstance(value, Slot) else {}
-        return own | {name: _plain(getattr(value, name)) for name in setting_names(value)}
+        value = _as_mapping(value)
     if isinstance(value, dict):
         return {name: _plain(child) for name, child in value.items()}
     if isinstance(value, list | tuple):

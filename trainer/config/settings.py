@@ -1,6 +1,7 @@
 """Every key of a config, with its type and default. Keys that a slot does not list are arguments of its `_target_`.
 
-The comment on each key, here and in the classes that slots name, is its entry in docs/reference.md.
+The comment on each key, here and in the classes that slots name, is its entry in docs/reference.md. `Changeable`
+and the other traits around a type are explained in fields.py. The data's paths may change since its content is checked.
 """
 
 from dataclasses import dataclass, field
@@ -9,6 +10,17 @@ from typing import Annotated, Any, Literal
 
 from trainer.config.coerce import Bytes, Seconds, Within
 from trainer.config.component import Component
+from trainer.config.fields import (
+    Changeable,
+    FollowsTarget,
+    Incidental,
+    Loading,
+    NameOrPath,
+    Trait,
+    Transient,
+    keys_with,
+)
+from trainer.config.secret import Secret
 
 Auto = Literal["auto"]
 Count = Annotated[int, Within(at_least=1, below=2**62)]
@@ -23,9 +35,6 @@ MAX_TRIALS = 10_000
 PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}  # under `data`, for each split
 # The option each slot starts from.
 DEFAULT_OPTIONS = {"data": "arrays", "model": "mlp", "task": "auto", "optim": "adamw", "schedule": "constant"}
-# These describe one invocation, not the run, so its config.yaml leaves them out.
-TRANSIENT_KEYS = ("train.stop_at", "train.time_limit", "train.profile", "run.dir", "run.resume", "launcher", "trust")
-_FOLLOWS_TARGET = {"follows_target": True}  # the key suits one class only, and goes when another is chosen
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,10 @@ class Slot:
 
 @dataclass(frozen=True)
 class DataConfig(Slot):
-    path: tuple[Path, ...] | None = None  # The file, folder, glob or list of those to train on.
+    path: Changeable[tuple[Path, ...] | None] = None  # The file, folder, glob or list of those to train on.
     # The same, to validate; or several, by name.
-    val_path: tuple[Path, ...] | dict[str, tuple[Path, ...]] | None = None
-    test_path: tuple[Path, ...] | None = None  # The same, to test.
+    val_path: Changeable[tuple[Path, ...] | dict[str, tuple[Path, ...]] | None] = None
+    test_path: Changeable[tuple[Path, ...] | None] = None  # The same, to test.
     val_fraction: Fraction | None = None  # Held out of `data.path` if there is no `val_path`. By default, by source.
     test_fraction: Fraction | None = None  # The same, to test. 0 means no such split.
     fold: tuple[Count, Count] | None = None  # `[2, 5]` validates on the second of five folds.
@@ -47,11 +56,13 @@ class DataConfig(Slot):
     # A count or, below 1, a share of each split to use, for a quick try.
     limit: Count | Annotated[float, Within(above=0, below=1)] | None = None
     # What each training sample counts for in the loss: `balanced` evens out the classes; or name a column or array.
-    weights: str | None = None
+    weights: NameOrPath[str | None] = None
     ignore_index: int | None = None  # The label that is no class. By default the loss's `ignore_index`, or -100.
-    batch_size: Count = 64  # Samples for each step, over all replicas. Evaluation takes four times as many.
-    workers: Literal["auto", 0] | Parallelism = "auto"  # For a slow `Dataset`, or for images. Never changes results.
-    memory_limit: Bytes | None = None  # Larger data stays on disk. By default half of what is free.
+    batch_size: Loading[Count] = 64  # Samples for each step, over all replicas. Evaluation takes four times as many.
+    # For a slow `Dataset`, or for images. Never changes results.
+    workers: Loading[Incidental[Literal["auto", 0] | Parallelism]] = "auto"
+    # Larger data stays on disk. By default half of what is free.
+    memory_limit: Loading[Incidental[Bytes | None]] = None
 
 
 @dataclass(frozen=True)
@@ -62,9 +73,9 @@ class ModelConfig(Slot):
 @dataclass(frozen=True)
 class TaskConfig(Slot):
     # A `torch.nn` loss, or your own. By default, by task.
-    loss: str | Component | None = field(default=None, metadata=_FOLLOWS_TARGET)
+    loss: FollowsTarget[str | Component | None] = None
     # Names, or your own. By default, by task.
-    metrics: tuple[str | Component, ...] | None = field(default=None, metadata=_FOLLOWS_TARGET)
+    metrics: FollowsTarget[tuple[str | Component, ...] | None] = None
     output: int | str | None = None  # The key, attribute or position to take from a model that returns several things.
     whole_batch: bool | Auto = "auto"  # The loss couples samples, so it gets the whole step's outputs. `auto` tests it.
 
@@ -88,24 +99,26 @@ class OptimConfig(Slot):
 class ScheduleConfig(Slot):
     warmup: NonNegative = 0  # Steps or, below 1, a share of the run.
     # How often the rate moves. By default each step.
-    interval: Literal["step", "epoch"] | None = field(default=None, metadata=_FOLLOWS_TARGET)
+    interval: FollowsTarget[Literal["step", "epoch"] | None] = None
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: Count | None = 10  # The length of the run and of its schedule. Setting it clears `train.steps`.
-    steps: Count | None = None  # The length in steps. Setting it clears `train.epochs`.
+    epochs: Changeable[Count | None] = 10  # The length of the run and of its schedule. Setting it clears `train.steps`.
+    steps: Changeable[Count | None] = None  # The length in steps. Setting it clears `train.epochs`.
     monitor: str = "val/loss"  # Picks the best checkpoint, and drives patience, plateau and sweeps.
     monitor_mode: Literal["auto", "min", "max"] = "auto"  # Needed only for a metric whose name does not tell.
-    patience: Count | None = None  # Stop after this many evaluations without a new best.
-    stop_at: Index | None = None  # Pause at this step. For one invocation only.
-    time_limit: Seconds | None = None  # Pause after this long. For one invocation only.
-    micro_batch_size: Count | Auto | None = None  # Smaller passes, the same gradient. `auto` halves when out of memory.
-    clip_norm: Positive | None = None  # A bound on the gradient's norm.
+    patience: Changeable[Count | None] = None  # Stop after this many evaluations without a new best.
+    stop_at: Transient[Index | None] = None  # Pause at this step. For one invocation only.
+    time_limit: Transient[Seconds | None] = None  # Pause after this long. For one invocation only.
+    # Smaller passes, the same gradient. `auto` halves when out of memory.
+    micro_batch_size: Changeable[Count | Auto | None] = None
+    clip_norm: Changeable[Positive | None] = None  # A bound on the gradient's norm.
     ema: Fraction | None = None  # The decay of an average of the weights, which is then what gets scored.
-    log_every: Count = 50  # In steps.
-    eval_every: Count | None = None  # In steps. By default after each epoch.
-    profile: bool = False  # Profile a few steps, and write a Chrome trace in the run. For one invocation only.
+    log_every: Changeable[Count] = 50  # In steps.
+    eval_every: Changeable[Count | None] = None  # In steps. By default after each epoch.
+    # Profile a few steps, and write a Chrome trace in the run. For one invocation only.
+    profile: Transient[bool] = False
 
 
 @dataclass(frozen=True)
@@ -127,25 +140,27 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class RunConfig:
     name: str = "run"  # That of the config file, if there is one.
-    dir: Path | None = None  # The folder of the run or sweep. By default `runs/NAME/TIMESTAMP`.
-    resume: bool = False  # Continue `run.dir` if it holds a run, and else start it.
+    dir: Transient[Path | None] = None  # The folder of the run or sweep. By default `runs/NAME/TIMESTAMP`.
+    resume: Transient[bool] = False  # Continue `run.dir` if it holds a run, and else start it.
     code: tuple[Path, ...] = ()  # Where your modules are. By default the config's folder and the working directory.
 
 
 @dataclass(frozen=True)
 class SweepConfig:
     space: dict[str, Any] = field(default_factory=dict)  # Keys with the values to try, as on the command line.
-    trials: Count | None = None  # Settings to try: by default the whole grid, or 20. It can be raised on resume.
-    time_limit: Seconds | None = None  # Pause after this long. A search with no count runs until then.
-    parallel: Parallelism | Auto = "auto"  # Trials at once. `auto` is one for each core, within free memory.
-    per_gpu: Parallelism = 1  # Trials on each GPU.
+    # Settings to try: by default the whole grid, or 20. It can be raised on resume.
+    trials: Changeable[Count | None] = None
+    time_limit: Changeable[Seconds | None] = None  # Pause after this long. A search with no count runs until then.
+    # Trials at once. `auto` is one for each core, within free memory.
+    parallel: Changeable[Parallelism | Auto] = "auto"
+    per_gpu: Changeable[Parallelism] = 1  # Trials on each GPU.
     sampler: Literal["auto", "grid", "random", "tpe"] = "auto"  # `auto` is a grid for lists, and else TPE.
     prune: bool | Auto = "auto"  # End a trial below the median of four or more finished. `auto` is all but grids.
     metric: str | None = None  # The validation metric that ranks, at the best checkpoint. By default `train.monitor`.
     folds: Repeats | None = None  # k-fold cross-validation, with preprocessing fitted in each fold.
-    storage: str | None = None  # The URL of a database that several machines share.
+    storage: Changeable[str | None] = None  # The URL of a database that several machines share.
     name: str | None = None  # Another name starts another sweep in that database.
-    heartbeat: Positive = 15  # Seconds. A machine that misses four has its trials taken up by another.
+    heartbeat: Changeable[Positive] = 15  # Seconds. A machine that misses four has its trials taken up by another.
 
 
 @dataclass(frozen=True)
@@ -168,16 +183,23 @@ class Config:
     task: TaskConfig
     optim: OptimConfig
     schedule: ScheduleConfig
-    seed: Index = 0  # Fixes weights, splits, order, augmentation and dropout.
+    seed: Index = 0  # Fixes weights, order, augmentation and dropout.
     recipe: Literal["table", "images", "text", "series", "pretrained"] | None = None  # Sizes the run from the data.
     train: TrainConfig = TrainConfig()
-    runner: RunnerConfig = RunnerConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    run: RunConfig = RunConfig()
+    runner: Changeable[RunnerConfig] = RunnerConfig()
+    checkpoint: Incidental[CheckpointConfig] = CheckpointConfig()
+    run: Incidental[RunConfig] = RunConfig()
     sweep: SweepConfig = field(default_factory=SweepConfig)
-    launcher: LauncherConfig = LauncherConfig()
+    launcher: Transient[LauncherConfig] = LauncherConfig()
     # Your own `trainer.Callback`s, each a `_target_`, by name or in a list.
     callbacks: dict[str, Component | None] | tuple[Component, ...] | None = None
-    loggers: tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...] = ()  # Fed the metrics as they come.
-    trust: bool = False  # Consent to build the classes that someone else's run names.
+    # Fed the metrics as they come.
+    loggers: Incidental[tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...]] = ()
+    trust: Transient[bool] = False  # Consent to build the classes that someone else's run names.
     origins: dict[str, str] = field(default_factory=dict, compare=False, repr=False, metadata={"internal": True})
+    secrets: dict[str, Secret] = field(default_factory=dict, compare=False, repr=False, metadata={"internal": True})
+
+
+def has_trait(key: str, trait: Trait) -> bool:
+    """Whether the dotted key declares the trait, or lies within a key or a section that does."""
+    return any(f"{key}.".startswith(f"{declared}.") for declared in keys_with(Config, trait))

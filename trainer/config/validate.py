@@ -1,21 +1,23 @@
 """Turn plain values into a typed `Config`, refusing whatever does not fit."""
 
 import os
-import re
 from dataclasses import MISSING, fields, is_dataclass, replace
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.component import Component, located
-from trainer.config.fields import setting_names
+from trainer.config.fields import Trait, annotations, bare, declares, setting_names
 from trainer.config.options import class_path
 from trainer.config.own_keys import intended_key
+from trainer.config.paths import names_existing_path
 from trainer.config.settings import Config, Slot
+from trainer.config.withholding import separate
 from trainer.errors import Refused, require, suggest
 
 
 def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
-    config: Config = replace(_Validator(origins).section(Config, values, ""), origins=origins)
+    values, secrets = separate(values)
+    config: Config = replace(_Validator(origins).section(Config, values, ""), origins=origins, secrets=secrets)
     train = config.train
     if train.epochs is None and train.steps is None:
         raise Refused(f"{located('train.epochs', origins)}: set either train.epochs or train.steps.")
@@ -38,7 +40,8 @@ class _Validator:
     def section(self, kind: Any, values: Any, key: str) -> Any:
         if not isinstance(values, dict):
             raise Refused(f"{located(key, self.origins)}: expected keys and values, got {values!r}.")
-        prefix, names, hints = key and f"{key}.", setting_names(kind), get_type_hints(kind, include_extras=True)
+        prefix = f"{key}." if key else ""
+        names, hints = setting_names(kind), annotations(kind)
         settings = {name: self._value(values[name], hints[name], prefix + name) for name in names if name in values}
         rest = {name: value for name, value in values.items() if name not in names}
         if issubclass(kind, Slot):
@@ -46,17 +49,20 @@ class _Validator:
         elif rest:
             unknown = str(next(iter(rest)))
             raise Refused(f"Unknown key {located(prefix + unknown, self.origins)}. {_hint(unknown, names, prefix)}")
-        for each in fields(kind):
-            if each.name not in settings and each.default is MISSING and each.default_factory is MISSING:
-                raise Refused(f"{located(prefix + each.name, self.origins)} needs a value.")
+        for field in fields(kind):
+            if field.name not in settings and field.default is MISSING and field.default_factory is MISSING:
+                raise Refused(f"{located(prefix + field.name, self.origins)} needs a value.")
         return kind(**settings)
 
     def _value(self, value: Any, annotation: Any, key: str) -> Any:
-        if is_dataclass(annotation):
-            return self.section(annotation, value, key)
-        if get_origin(annotation) is tuple and is_dataclass(item := get_args(annotation)[0]):
+        kind = bare(annotation)
+        if is_dataclass(kind):
+            return self.section(kind, value, key)
+        if get_origin(kind) is tuple and is_dataclass(item_kind := get_args(kind)[0]):
             items = value if isinstance(value, list) else [value]
-            return tuple(self.section(item, each, f"{key}.{index}") for index, each in enumerate(items))
+            return tuple(self.section(item_kind, item, f"{key}.{index}") for index, item in enumerate(items))
+        if declares(annotation, Trait.PATH_IF_IT_EXISTS):
+            value = self._argument(value, key)
         try:
             return coerce(self._argument(value, key) if "Component" in str(annotation) else value, annotation)
         except Mismatch:
@@ -69,27 +75,20 @@ class _Validator:
         if not isinstance(target, str) or not all(part.isidentifier() for part in target.split(".")):
             where = located(f"{key}._target_", self.origins)
             raise Refused(f"{where}: expected a dotted name such as nets.Mlp, got {target!r}.")
-        arguments = {name: self._argument(value, f"{key}.{name}") for name, value in arguments.items()}
+        guess_paths = not target.startswith("trainer.")  # our classes declare theirs
+        arguments = {name: self._argument(value, f"{key}.{name}", guess_paths) for name, value in arguments.items()}
         return Component(target, arguments, self._value(partial, bool, f"{key}._partial_"), key, self.origins)
 
-    def _argument(self, value: Any, key: str) -> Any:
+    def _argument(self, value: Any, key: str, guess_paths: bool = True) -> Any:
         if isinstance(value, dict) and "_target_" in value:
             return self._component(value, key)
         if isinstance(value, dict):
-            return {name: self._argument(child, f"{key}.{name}") for name, child in value.items()}
+            return {name: self._argument(child, f"{key}.{name}", guess_paths) for name, child in value.items()}
         if isinstance(value, list):
-            return [self._argument(child, f"{key}.{index}") for index, child in enumerate(value)]
-        if isinstance(value, str) and _is_path(value, key):
+            return [self._argument(child, f"{key}.{index}", guess_paths) for index, child in enumerate(value)]
+        if guess_paths and isinstance(value, str) and names_existing_path(value, key):
             return os.path.abspath(value)  # so that the run resumes from any folder
         return value
-
-
-def _is_path(text: str, key: str) -> bool:
-    """Whether an argument of the user's class means a file, and is not just a word such as `train`."""
-    if re.match(r"data\.(target|ignore|names|time|column|split|missing|labels|separator)\b", key):
-        return False
-    named_like_one = re.search(r"(path|root|dir|directory|folder|file)s?(\.\d+)?$|^model\.name$|^data\.tokenizer$", key)
-    return bool(named_like_one or re.search(r"\w\.\w+$|\w/|/\w", text)) and os.path.exists(text)
 
 
 def _hint(unknown: str, names: list[str], prefix: str) -> str:

@@ -1,15 +1,17 @@
 """Take up a run from its folder: what may differ from last time, and what may not."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
+from trainer.config.fields import Trait
 from trainer.config.imports import user_module_digests
 from trainer.config.saved import differences, with_values
-from trainer.config.settings import Config
+from trainer.config.secret import named_values
+from trainer.config.settings import Config, ScheduleConfig, has_trait
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.source import Data
 from trainer.engine.prepare import wants_range_test
@@ -18,17 +20,12 @@ from trainer.engine.state import TrainState
 from trainer.errors import Refused
 from trainer.optim.scheduler import takes_optimizer
 from trainer.schema import Schema
+from trainer.store import trust
 from trainer.store.checkpoints import Checkpoints, Parts
 from trainer.store.folder import Record, RunFolder, check_same_data, locked, refuse_if_taken
 
 Changes = dict[str, tuple[Any, Any]]  # each key with its old and new value
 Notice = Callable[[str], None]
-
-_CHANGEABLE = (
-    *(f"train.{name}" for name in ("epochs", "steps", "patience", "micro_batch_size", "clip_norm", "*_every")),
-    *("checkpoint.*", "runner.*", "run.*", "loggers*", "data.workers", "data.memory_limit"),
-    "data*path",  # files may move; their content is checked
-)
 
 
 @dataclass
@@ -51,13 +48,17 @@ def open_earlier(config: Config, held: ExitStack, notice: Notice) -> Earlier | N
         refuse_if_taken(folder.path)
         return None
     held.enter_context(locked(folder.path))
-    saved, record = folder.saved_config(), folder.record()
+    saved, record, migrated = folder.saved_config(), folder.record(), folder.stored_config()
     # The command that began the run may be given again, and what it left open has been settled since.
+    config = with_values(config, left_to_us(config, migrated.changed))
     if config.recipe:
         config = with_values(replace(config, recipe=None), left_to_us(config, record.derived))
     if wants_range_test(config):
         config = with_values(config, {"optim.lr": saved.optim.component.args.get("lr")})
     changes = _allowed_changes(saved, config)
+    _check_secrets(config, record, notice)
+    for text in migrated.notices:
+        notice(text)
     return Earlier(config, folder.encoder(), record, changes, Checkpoints(folder.path).load_newest(notice))
 
 
@@ -86,19 +87,33 @@ def go_on(state: TrainState, record: Record, earlier: Earlier, notice: Notice) -
         notice(f"{key} changes from {before} to {after}.")
 
 
+def _check_secrets(config: Config, record: Record, notice: Notice) -> None:
+    """One that is not at hand is refused. One that has changed is only named, since tokens are renewed."""
+    for key, secret in config.secrets.items():
+        if lack := secret.lack(key):
+            raise Refused(lack)
+    for name in trust.changed_secrets(record.secrets, named_values(config.secrets)):
+        notice(f"{name} has changed since this run last trained.")
+
+
 def _allowed_changes(old: Config, new: Config) -> Changes:
     """Any other change would make it another run, and is refused."""
-    changeable = _CHANGEABLE if takes_optimizer(new.schedule) else (*_CHANGEABLE, "optim.lr", "optim.phases.*.lr")
     changes = differences(old, new)
     refused = [
         f"{key} was {json.dumps(before, default=str)} and cannot become {json.dumps(after, default=str)} on resume."
         for key, (before, after) in changes.items()
-        if not any(fnmatchcase(key, pattern) for pattern in changeable)
+        if not _may_change(key, new.schedule)
     ]
     if refused:
         advice = f"To train afresh with that: trainer fit config={new.run.dir}/config.yaml ..."
         raise Refused("\n".join([*refused, advice]))
     return changes
+
+
+def _may_change(key: str, schedule: ScheduleConfig) -> bool:
+    if re.fullmatch(r"optim\.(phases\.[^.]+\.)?lr", key):
+        return not takes_optimizer(schedule)  # a torch scheduler keeps the rate in its own state
+    return has_trait(key, Trait.CHANGEABLE)
 
 
 def _has_same_shapes(before: Schema, now: Schema) -> bool:

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from trainer.config.fields import Trait
+from trainer.config.settings import has_trait
 from trainer.data.readers.files import expand
 from trainer.data.source import Data
 from trainer.errors import Refused
 from trainer.inference.predictor import Predictor
-
-_LOADING = ("data.test", "data.batch_size", "data.workers", "data.memory_limit")
 
 
 @dataclass
@@ -26,7 +26,7 @@ def score(trained: Predictor, changed_keys: Collection[str]) -> Scored:
     if config.data.test_path and (source.reads_paths or "data.test_path" in changed_keys):
         paths = expand(config.data.test_path, "data.test_path")
         data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.encoder, request)}, {})
-    elif reading := [key for key in changed_keys if key.startswith("data.") and not key.startswith(_LOADING)]:
+    elif reading := [key for key in changed_keys if _says_how_to_read(key)]:
         raise Refused(f"{reading[0]} says how to read another file, and none is given: trainer eval RUN FILE.")
     else:
         data = trained.training_data(check=not any(key.startswith("data.test") for key in changed_keys))
@@ -39,3 +39,7 @@ def score(trained: Predictor, changed_keys: Collection[str]) -> Scored:
     else:
         raise Refused("This run has no test or validation split. Give it one: data.test_path=FILE.")
     return Scored(trained.step, metrics, baseline, trained.task.trivial_name)
+
+
+def _says_how_to_read(key: str) -> bool:
+    return key.startswith("data.") and not key.startswith("data.test") and not has_trait(key, Trait.LOADING)

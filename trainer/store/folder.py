@@ -18,6 +18,7 @@ from trainer.config import files
 from trainer.config.imports import own_targets
 from trainer.config.overrides import Override
 from trainer.config.saved import from_saved, to_yaml
+from trainer.config.secret import named_values
 from trainer.config.settings import Config
 from trainer.errors import Refused, Unwritable, abridge
 from trainer.store import migrate, trust
@@ -43,6 +44,7 @@ class Record:
     derived: dict[str, Any] = field(default_factory=dict)  # the keys that the recipe set
     overrides: list[dict[str, Any]] = field(default_factory=list)  # made on resume: step, key, from, to
     signatures: list[str] = field(default_factory=list)
+    secrets: dict[str, str] = field(default_factory=dict)  # a keyed digest of each, to name one that changes
     migrated: dict[str, Any] = field(default_factory=dict)  # the keys that keep an earlier release's behaviour
     older_files: dict[str, int] = field(default_factory=dict)  # by digest, the format of files that were to be replaced
     format: int = FORMAT
@@ -87,11 +89,11 @@ class RunFolder:
         stored = migrate.config(files.read(self.config_file).values, _format_of(self.config_file, record))
         return replace(stored, changed=record.migrated | stored.changed)
 
-    def saved_config(self, overrides: Sequence[Override] = ()) -> Config:
-        """The run's config, to compare with. Nothing vouches for it, so build only what `open_config` returns."""
+    def saved_config(self, overrides: Sequence[Override] = (), trusted: bool = False) -> Config:
+        """The run's config, whoever made it. Build only what `open_config` returns, unless the run is `trusted`."""
         file = files.read(self.config_file)
         values = migrate.config(file.values, _format_of(self.config_file, self.record())).values
-        return from_saved(replace(file, values=values), overrides)
+        return from_saved(replace(file, values=values), overrides, trusted or self._is_trusted(overrides))
 
     def open_config(self, overrides: Sequence[Override] = ()) -> Config:
         """The run's config, if it is safe to build: made by this user, free of foreign code, or expressly trusted."""
@@ -100,12 +102,13 @@ class RunFolder:
             raise Refused(f"{self.path} holds no run: it has no {lacking}.")
         config = self.saved_config(overrides)
         config = replace(config, run=replace(config.run, dir=self.path.absolute(), resume=True))
-        return vouched(config, self.config_file, self.record().signatures, overrides)
+        return config if self._is_trusted(overrides) else _without_foreign_code(config, self.path)
 
     def write(self, config: Config, record: Record, encoder: "Encoder | None") -> None:
         text = to_yaml(config)
         # The record goes first and keeps the last signature too, so a kill between the two files loses nothing.
         record.signatures = [*record.signatures[-1:], *filter(None, [trust.sign(text)])]
+        record.secrets = trust.secret_digests(named_values(config.secrets))
         if self.holds_run():
             earlier = self.record()
             formats = {_digest(file): _format_of(file, earlier) for file in (self.config_file, self.preprocessing_file)}
@@ -115,6 +118,12 @@ class RunFolder:
         if encoder is not None:
             disk.write_json(self.preprocessing_file, encoder.to_json())
         disk.write_text(self.config_file, text)
+
+    def _is_trusted(self, overrides: Sequence[Override]) -> bool:
+        """Whether this user made the run, or says to trust it. The file cannot say that for the user."""
+        consents = [override.value is True for override in overrides if override.key == "trust"]
+        signature = trust.sign(self.config_file.read_text(encoding="utf-8"))
+        return any(consents[-1:]) or (signature is not None and signature in self.record().signatures)
 
 
 def _format_of(file: Path, record: Record) -> int:
@@ -126,15 +135,11 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest() if file.exists() else f"no {file.name}"
 
 
-def vouched(config: Config, file: Path, signatures: list[str], overrides: Sequence[Override]) -> Config:
-    """The config that was read from `file`, if building it runs no stranger's code."""
-    consents = config.trust and any(each.key == "trust" for each in overrides)  # the file cannot consent for the user
-    signature = trust.sign(file.read_text(encoding="utf-8"))
-    if consents or (signature is not None and signature in signatures):
-        return config
+def _without_foreign_code(config: Config, folder: Path) -> Config:
+    """A stranger's config, if building it runs none of their code."""
     if targets := own_targets(config):
         raise Refused(
-            f"{file.parent} was not made by this user on this machine, or its config was edited, and opening it would "
+            f"{folder} was not made by this user on this machine, or its config was edited, and opening it would "
             f"run {abridge(targets)}. If you trust it, add trust=true, and run.code=FOLDER if its modules have moved."
         )
     return replace(config, run=replace(config.run, code=(Path.cwd(),)), loggers=())
@@ -146,7 +151,7 @@ def check_same_data(old: dict[str, dict[str, str]], new: dict[str, dict[str, str
         if not (before and now) and "optional" in (before or now or {}):
             continue
         if not (before and now and before["digest"] == now["digest"]):
-            was, is_now = (each["name"] if each else "not set" for each in (before, now))
+            was, is_now = (fingerprint["name"] if fingerprint else "not set" for fingerprint in (before, now))
             detail = was if was == is_now else f"it was {was}, and is {is_now}"
             raise Refused(f"The data under {key} has changed since the run began: {detail}.")
 

@@ -1,5 +1,6 @@
 """A sweep in the terminal: a live table while it runs, and the ranking at the end."""
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from trainer.report.text import command, duration, number, plain, short, table, 
 from trainer.store.result import Result
 from trainer.sweep.plan import Plan
 from trainer.sweep.results import ranked
-from trainer.sweep.study import Entry
+from trainer.sweep.study import Candidate
 from trainer.sweep.trial import Trial
 
 _LIVE_ROWS, _FINAL_ROWS = 8, 20
@@ -25,7 +26,7 @@ class Display(Terminal):
         self.plan = plan
         self.higher_is_better = False
 
-    def begin(self, folder: Path, higher_is_better: bool, seats: int) -> None:
+    def begin(self, folder: Path, higher_is_better: bool, slots: int) -> None:
         plan, self.higher_is_better = self.plan, higher_is_better
         limit = duration(plan.options.time_limit or 0)
         size = f"for {limit}" if plan.is_open_ended else f"of {plan.settings:,} settings"
@@ -33,7 +34,7 @@ class Display(Terminal):
         how = {"grid": "a grid", "tpe": "a TPE search", "random": "a random search"}[plan.sampler]
         self.show_facts(
             {
-                "sweep": f"{how} {size}{repeats}, {seats} at a time{', pruned' * plan.prunes}",
+                "sweep": f"{how} {size}{repeats}, {slots} at a time{', pruned' * plan.prunes}",
                 "goal": f"the {'highest' if higher_is_better else 'lowest'} {plan.metric}",
                 "folder": short(folder),
             }
@@ -41,15 +42,15 @@ class Display(Terminal):
         if self.console.is_terminal:
             self.live.start()
 
-    def refresh(self, running: list[Trial], entries: Callable[[], list[Entry]]) -> None:
+    def refresh(self, running: list[Trial], candidates: Callable[[], list[Candidate]]) -> None:
         if not self.live.is_started or time.monotonic() - self.printed_at < 0.5:
             return
-        ended = [each for each in entries() if each.status(len(self.plan.repeats)) != "paused"]
+        ended = [candidate for candidate in candidates() if candidate.status(len(self.plan.repeats)) != "paused"]
         rows = self._ranking(ranked(ended, self.plan, self.higher_is_better)[:_LIVE_ROWS])
         for trial in running:
             steps = trial.overview and trial.overview.steps
             status = f"{trial.step / steps:.0%}" if steps else f"step {trial.step:,}"
-            settings = [value(each) for each in trial.entry.setting.values()]
+            settings = map(value, trial.candidate.setting.values())
             rows.add_row(*map(plain, ("", trial.folder.name, status, *settings, number(trial.latest))), style="cyan")
         total = "" if self.plan.is_open_ended else f" of {self.plan.settings:,}"
         status = f"{len(ended):,}{total} done after {duration(time.monotonic() - self.began)}"
@@ -60,11 +61,11 @@ class Display(Terminal):
         self.seen[outcome["status"]] += 1
         if (self.live.is_started and "error" not in outcome) or not worth_a_line(self.seen[outcome["status"]]):
             return
-        setting = " ".join(f"{key}={value(each)}" for key, each in trial.setting.items())
+        setting = " ".join(f"{key}={value(choice)}" for key, choice in trial.setting.items())
         detail = outcome.get("error", "").partition("\n")[0] or number(outcome["metrics"].get(self.plan.metric))
         self._print(f"{trial.folder.name}  {outcome['status']:<13}  {setting}  {detail}", "red" * ("error" in outcome))
 
-    def conclude(self, result: Result, ranking: list[Entry], best: Entry | None) -> None:
+    def conclude(self, result: Result, ranking: list[Candidate], best: Candidate | None) -> None:
         self.live.stop()
         self.console.print("", self._ranking(ranking[:_FINAL_ROWS]), "", sep="\n")
         folder = short(result.dir)
@@ -76,12 +77,13 @@ class Display(Terminal):
         elif not best:
             self._print("No setting finished with a score.", "red")
 
-    def _ranking(self, entries: list[Entry]) -> Table:
-        keys, repeats = [each.key for each in self.plan.space], len(self.plan.repeats)
+    def _ranking(self, candidates: list[Candidate]) -> Table:
+        keys, repeats = [dimension.key for dimension in self.plan.space], len(self.plan.repeats)
         rows = table("rank", "trial", "status", *keys, self.plan.metric, right=1)
-        for rank, entry in enumerate(entries, start=1):
-            first, (mean, spread) = entry.number * repeats, entry.score(self.plan.metric)
+        for rank, candidate in enumerate(candidates, start=1):
+            first, (mean, spread) = candidate.number * repeats, candidate.score(self.plan.metric)
             trials = f"{first:04d}" + (f"-{first + repeats - 1:04d}" if repeats > 1 else "")
-            score = ("" if mean != mean else number(mean)) + ("" if spread is None else f" ± {spread:.2g}")
-            rows.add_row(*map(plain, (rank, trials, entry.status(repeats), *map(value, entry.setting.values()), score)))
+            score = ("" if math.isnan(mean) else number(mean)) + ("" if spread is None else f" ± {spread:.2g}")
+            settings = map(value, candidate.setting.values())
+            rows.add_row(*map(plain, (rank, trials, candidate.status(repeats), *settings, score)))
         return rows

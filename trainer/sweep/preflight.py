@@ -27,8 +27,10 @@ from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
 from trainer.signals import Interrupted
+from trainer.sweep.identity import Identity
 from trainer.sweep.plan import Plan
 from trainer.sweep.space import Setting
+from trainer.sweep.variants import identify
 
 _ATTEMPTS = 16
 
@@ -36,18 +38,16 @@ _ATTEMPTS = 16
 @dataclass
 class Findings:
     higher_is_better: bool
-    fingerprints: dict[str, dict[str, str]]
+    identity: Identity
     memory: int  # bytes that one trial adds
     fit_on_gpu: int | None  # how many trials one GPU has room for
     libraries: list[str]  # the installed modules that a trial imports
 
 
-def rehearse(plan: Plan, observer: Observer) -> Findings:
+def preflight(plan: Plan, observer: Observer) -> Findings:
     """Settings are tried until one works, since the fault of one setting must fail only its own trials."""
-    generator = random.Random(0)
-    drawn = [{each.key: each.at(generator.random() * bool(n)) for each in plan.space} for n in range(_ATTEMPTS)]
     failures = []
-    for setting in {repr(each): each for each in drawn}.values():
+    for setting in _settings_to_try(plan):
         with closing(Child("The first check", partial(_take_one_step, plan, setting), observer)) as child:
             while not child.done:
                 wait([child.connection], timeout=1)
@@ -63,9 +63,20 @@ def rehearse(plan: Plan, observer: Observer) -> Findings:
     raise Refused(str(failures[0]))
 
 
+def _settings_to_try(plan: Plan) -> list[Setting]:
+    """The first setting, and then others drawn at random."""
+    generator, settings = random.Random(0), [plan.first_setting]
+    for _ in range(_ATTEMPTS - 1):
+        setting = {dimension.key: dimension.at(generator.random()) for dimension in plan.space}
+        if setting not in settings:
+            settings.append(setting)
+    return settings
+
+
 def _take_one_step(plan: Plan, setting: Setting, observer: Observer) -> Findings:
     modules, resident = set(sys.modules), psutil.Process().memory_info().rss
-    config = with_every_default(plan.config(setting | plan.repeats[0]))
+    planned = plan.trial_config(setting | plan.repeats[0])
+    config = with_every_default(planned)
     config = with_values(config, {"optim.lr": 1e-3}) if wants_range_test(config) else config
     runner = Runner(choose(replace(config.runner, replicas=1, compile=False)), Group())
     with runner.tuned():
@@ -87,4 +98,7 @@ def _take_one_step(plan: Plan, setting: Setting, observer: Observer) -> Findings
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in list(sys.modules.items())}
     libraries = [name for name, file in files.items() if name not in modules and file.startswith(installed)]
-    return Findings(higher_is_better, data.fingerprints, max(1, peak - resident), fit_on_gpu, libraries)
+    fingerprints = data.fingerprints
+    del data, state  # to make room for any other data that is swept
+    identity = identify(plan, planned, fingerprints, observer)
+    return Findings(higher_is_better, identity, max(1, peak - resident), fit_on_gpu, libraries)

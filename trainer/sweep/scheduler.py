@@ -1,4 +1,4 @@
-"""Keep every seat busy with a trial until none is left, time is up, or a signal asks for a pause."""
+"""Keep every slot busy with a trial until none is left, time is up, or a signal asks for a pause."""
 
 import math
 import time
@@ -11,18 +11,25 @@ from trainer.config.settings import RunnerConfig
 from trainer.signals import StopRequest
 from trainer.store.metrics_log import Row
 from trainer.sweep.display import Display
+from trainer.sweep.identity import Identity
 from trainer.sweep.plan import Plan
-from trainer.sweep.study import Entry, Ledger
+from trainer.sweep.study import Candidate, Study
 from trainer.sweep.trial import Trial
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, folder: Path, ledger: Ledger, seats: list[RunnerConfig], display: Display) -> None:
-        self.plan, self.folder, self.ledger, self.display = plan, folder, ledger, display
-        self.free = deque(seats)
-        self.waiting: deque[tuple[Entry, int]] = deque()
+    def __init__(
+        self, plan: Plan, folder: Path, study: Study, identity: Identity, slots: list[RunnerConfig], display: Display
+    ) -> None:
+        self.plan = plan
+        self.folder = folder
+        self.study = study
+        self.identity = identity
+        self.display = display
+        self.free = deque(slots)
+        self.waiting: deque[tuple[Candidate, int]] = deque()
         self.running: list[Trial] = []
-        self.hopeless: set[int] = set()
+        self.pruned: set[int] = set()
 
     def run(self, stop: StopRequest) -> None:
         limit = self.plan.options.time_limit
@@ -31,8 +38,8 @@ class Scheduler:
             while True:
                 pausing = bool(stop.signal) or time.monotonic() >= deadline
                 if not pausing:
-                    self._fill_seats()
-                if not self.running and (pausing or not self.ledger.others_are_working()):
+                    self._fill_slots()
+                if not self.running and (pausing or not self.study.others_are_working()):
                     return
                 wait([trial.child.connection for trial in self.running], timeout=0.25)
                 for trial in list(self.running):
@@ -41,55 +48,61 @@ class Scheduler:
                         self._finish(trial)
                     elif pausing:
                         trial.child.process.terminate()
-                if self.ledger.beat():
+                if self.study.heartbeat():
                     self._drop_what_others_took()
-                self.display.refresh(self.running, self.ledger.entries)
+                self.display.refresh(self.running, self.study.candidates)
         finally:
             for trial in self.running:
                 trial.child.close()
             with suppress(Exception):  # the database may be the very cause
-                self.ledger.leave()
+                self.study.leave()
 
-    def _fill_seats(self) -> None:
+    def _fill_slots(self) -> None:
         while self.free:
             if not self.waiting:
-                if (entry := self.ledger.claim()) is None:
+                if (candidate := self.study.claim()) is None:
                     return
-                repeats = [repeat for repeat in range(len(self.plan.repeats)) if str(repeat) not in entry.outcomes]
-                self.waiting.extend((entry, repeat) for repeat in repeats)
+                repeats = [repeat for repeat in range(len(self.plan.repeats)) if str(repeat) not in candidate.outcomes]
+                self.waiting.extend((candidate, repeat) for repeat in repeats)
                 if not repeats:  # its worker died just before closing it
-                    self.ledger.record(entry)
+                    self.study.record(candidate)
                 continue
-            entry, repeat = self.waiting.popleft()
-            if any(outcome["status"] == "pruned" for outcome in entry.outcomes.values()):
-                entry.outcomes[str(repeat)] = {"status": "pruned", "metrics": {}}
-                self.ledger.record(entry)
+            candidate, repeat = self.waiting.popleft()
+            if any(outcome["status"] == "pruned" for outcome in candidate.outcomes.values()):
+                candidate.outcomes[str(repeat)] = {"status": "pruned", "metrics": {}}
+                self.study.record(candidate)
             else:
-                self.running.append(Trial(self.plan, self.folder, entry, repeat, self.free.popleft(), self._judge))
+                self.identity.stop_if_inputs_changed()
+                self.running.append(
+                    Trial(self.plan, self.folder, candidate, repeat, self.free.popleft(), self._should_prune)
+                )
 
-    def _judge(self, trial: Trial, row: Row) -> bool:
+    def _should_prune(self, trial: Trial, row: Row) -> bool:
         """A setting is judged by its first repeat, so that like is compared with like."""
-        if self.plan.prunes and trial.repeat == 0 and trial.overview and self.ledger.owns(trial.entry.number):
+        if self.plan.prunes and trial.repeat == 0 and trial.overview and self.study.owns(trial.candidate.number):
             # Epochs compare between batch sizes, where steps do not.
             when = row["step" if trial.overview.config.train.eval_every else "epoch"]
             is_last = row["step"] == trial.overview.steps
-            if self.ledger.should_prune(trial.entry, int(when), row[self.plan.metric]) and not is_last:
-                self.hopeless.add(trial.entry.number)
-        return trial.entry.number in self.hopeless
+            if self.study.should_prune(trial.candidate, int(when), row[self.plan.metric]) and not is_last:
+                self.pruned.add(trial.candidate.number)
+        return trial.candidate.number in self.pruned
 
     def _finish(self, trial: Trial) -> None:
-        self._vacate(trial)
+        self._release(trial)
         if outcome := trial.outcome():
-            trial.entry.outcomes[str(trial.repeat)] = outcome
-            self.ledger.record(trial.entry)
+            trial.candidate.outcomes[str(trial.repeat)] = outcome
+            self.study.record(trial.candidate)
             self.display.trial_ended(trial, outcome)
 
     def _drop_what_others_took(self) -> None:
-        self.waiting = deque(each for each in self.waiting if self.ledger.owns(each[0].number))
-        for trial in [each for each in self.running if not self.ledger.owns(each.entry.number)]:
-            self._vacate(trial)
+        self.waiting = deque(
+            (candidate, repeat) for candidate, repeat in self.waiting if self.study.owns(candidate.number)
+        )
+        for trial in list(self.running):
+            if not self.study.owns(trial.candidate.number):
+                self._release(trial)
 
-    def _vacate(self, trial: Trial) -> None:
+    def _release(self, trial: Trial) -> None:
         trial.child.close()
         self.running.remove(trial)
-        self.free.append(trial.seat)
+        self.free.append(trial.slot)

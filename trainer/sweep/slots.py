@@ -12,27 +12,30 @@ from trainer.sweep.preflight import Findings
 _HEADROOM = 1.5
 
 
-def seats(plan: Plan, findings: Findings) -> list[RunnerConfig]:
+def divide_machine(plan: Plan, findings: Findings) -> list[RunnerConfig]:
     """For each trial that may run at once, the device, replicas and threads that it gets unless it sets its own."""
     asked, options = plan.first.runner, plan.options
     replicas = 1 if asked.replicas == "auto" else asked.replicas
     machine = choose(replace(asked, replicas="auto"))
     choose(replace(asked, replicas=replicas))  # refuses more replicas than there are devices
     starts = range(0, len(machine.indices) - replicas + 1, replicas)
-    teams = [machine.indices[start : start + replicas] for start in starts]
+    gpu_sets = [machine.indices[start : start + replicas] for start in starts]
     threads = 1 if asked.threads == "auto" else asked.threads
     if options.parallel != "auto":
         count = options.parallel
         threads = max(1, cores() // (count * replicas))
     else:
         count = cores() // (threads * replicas) if machine.device == "cpu" else options.per_gpu
-        count = len(teams) * min(count, findings.fit_on_gpu or 1) if teams else count
-        count = max(1, min(count, int(available_memory() / (_HEADROOM * findings.memory * replicas))))
-    devices = [teams[seat % len(teams)] if teams else machine.device for seat in range(count)]
+        if gpu_sets:
+            count = len(gpu_sets) * min(count, findings.fit_on_gpu or 1)
+        fit_in_memory = int(available_memory() / (_HEADROOM * findings.memory * replicas))
+        count = max(1, min(count, fit_in_memory))
+    devices = [gpu_sets[index % len(gpu_sets)] if gpu_sets else machine.device for index in range(count)]
     return [RunnerConfig(device, replicas, threads) for device in devices]
 
 
-def seated(asked: RunnerConfig, seat: RunnerConfig) -> RunnerConfig:
-    replicas = seat.replicas if asked.replicas == "auto" else asked.replicas
-    threads = seat.threads if asked.threads == "auto" else asked.threads
-    return replace(asked, device=seat.device, replicas=replicas, threads=threads)
+def in_slot(asked: RunnerConfig, slot: RunnerConfig) -> RunnerConfig:
+    """A trial's runner settings, with the slot's for those that it leaves open."""
+    replicas = slot.replicas if asked.replicas == "auto" else asked.replicas
+    threads = slot.threads if asked.threads == "auto" else asked.threads
+    return replace(asked, device=slot.device, replicas=replicas, threads=threads)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainer.concealment import conceal_urls
 from trainer.config.compose import compose
 from trainer.config.draft import flatten
-from trainer.config.files import SearchPath
+from trainer.config.files import SearchPath, map_text
 from trainer.config.overrides import Override, Swept, parse_value
 from trainer.config.project import Project
 from trainer.config.settings import MAX_TRIALS
@@ -56,18 +57,36 @@ def dimensions(overrides: Sequence[Override], project: Project) -> list[Dimensio
     return [replace(_dimension(key, value, project.search), add=key in added) for key, value in swept.items()]
 
 
+def conceal_choices(space: Sequence[Dimension]) -> tuple[list[Dimension], dict[str, str]]:
+    """The space as it may be stored and shown, and the URL that each concealed choice stands for."""
+    urls: dict[str, str] = {}
+
+    def conceal(text: str) -> str:
+        label = conceal_urls(text)
+        if label == text:
+            return text
+        if urls.setdefault(label, text) != text:  # two that differ only in what is hidden
+            label = f"{label}#{len(urls) + 1}"
+            urls[label] = text
+        return label
+
+    return [replace(dimension, choices=map_text(dimension.choices, conceal)) for dimension in space], urls
+
+
 def grid_size(space: Sequence[Dimension]) -> int | None:
     """None if some dimension is an interval."""
-    return None if any(each.interval for each in space) else math.prod(len(each.choices or ()) for each in space)
+    if any(dimension.interval for dimension in space):
+        return None
+    return math.prod(len(dimension.choices or ()) for dimension in space)
 
 
 def grid_point(space: Sequence[Dimension], number: int) -> Setting:
     """The last key changes fastest."""
     setting = {}
-    for each in reversed(space):
-        assert each.choices
-        number, index = divmod(number, len(each.choices))
-        setting[each.key] = each.choices[index]
+    for dimension in reversed(space):
+        assert dimension.choices
+        number, index = divmod(number, len(dimension.choices))
+        setting[dimension.key] = dimension.choices[index]
     return dict(reversed(setting.items()))
 
 

@@ -2,32 +2,28 @@
 
 import functools
 import os
-import re
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote
 
+from trainer.concealment import conceal_urls, remember, without_hidden_parts
 from trainer.errors import Refused
 
 if TYPE_CHECKING:
     from optuna.storages import BaseStorage
 
 PASSWORD_VARIABLE = "TRAINER_STORAGE_PASSWORD"
-_PASSWORDS = (re.compile(r"(://[^:/@]*):(.*)(?=@)"), re.compile(r"([?&](?:ssl)?(?:password|passwd|pwd)=)([^&]*)", re.I))
+# Parts of a URL's query that say where and how to connect, and that a resumed sweep cannot do without.
+_CONNECTION_OPTIONS = "host port user dbname sslmode sslrootcert sslcert sslkey connect_timeout unix_socket".split()
 
 
-def without_password(url: str) -> str:
-    url = _PASSWORDS[0].sub(r"\1", url)
-    return _PASSWORDS[1].sub(lambda match: match[1][0], url).rstrip("?&")
-
-
-def scrubbed(text: str, url: str | None) -> str:
-    """A library's message without the password that it may quote."""
-    secrets = [match[2] for pattern in _PASSWORDS if (match := pattern.search(url or ""))]
-    for secret in filter(None, [*secrets, *map(unquote, secrets), os.environ.get(PASSWORD_VARIABLE)]):
-        text = text.replace(secret, "***")
-    return text
+def without_secrets(url: str) -> str:
+    """The URL as a sweep stores and prints it: no password, and of its query only the connection's options."""
+    address = without_hidden_parts(conceal_urls(url))
+    options = [
+        option for option in url.rpartition("?")[2].split("&") if option.partition("=")[0] in _CONNECTION_OPTIONS
+    ]
+    return f"{address}?{'&'.join(options)}" if options else address
 
 
 def open_journal(folder: Path) -> "BaseStorage":
@@ -50,6 +46,7 @@ def open_database(url: str) -> "BaseStorage":
         address = sqlalchemy.make_url(url)
         if address.password is None and PASSWORD_VARIABLE in os.environ:
             address = address.set(password=os.environ[PASSWORD_VARIABLE])
+            remember(os.environ[PASSWORD_VARIABLE])
         if address.drivername == "postgres":
             address = address.set(drivername="postgresql")
         connect = functools.partial(optuna.storages.RDBStorage, address.render_as_string(hide_password=False))
@@ -64,6 +61,6 @@ def open_database(url: str) -> "BaseStorage":
             "For PostgreSQL: pip install 'psycopg[binary]'"
         ) from None
     except Exception as error:
-        reason = scrubbed(str(error).partition("\n")[0], url)
+        reason = str(error).partition("\n")[0]
         hint = f" A password can be given in {PASSWORD_VARIABLE}." if "password" in reason else ""
-        raise Refused(f"sweep.storage: cannot open {without_password(url)}: {reason}{hint}") from None
+        raise Refused(f"sweep.storage: cannot open {without_secrets(url)}: {reason}{hint}") from None

@@ -18,11 +18,11 @@ from trainer.seeding import derive
 from trainer.sweep.plan import Plan
 from trainer.sweep.space import Dimension, Setting, grid_point
 
-_MISSED_BEATS = 4
+_MISSED_HEARTBEATS = 4
 
 
 @dataclass
-class Entry:
+class Candidate:
     """A setting, with the outcome of each of its repeats (seeds and folds) that has ended."""
 
     number: int
@@ -33,7 +33,7 @@ class Entry:
         statuses = {outcome["status"] for outcome in self.outcomes.values()}
         if len(self.outcomes) < repeats:
             return "paused"
-        return next((each for each in ("failed", "pruned") if each in statuses), "finished")
+        return next((status for status in ("failed", "pruned") if status in statuses), "finished")
 
     def score(self, metric: str) -> tuple[float, float | None]:
         """The mean over the repeats, and their standard deviation if there are several."""
@@ -43,7 +43,9 @@ class Entry:
         return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
 
 
-class Ledger:
+class Study:
+    """The settings of one sweep in Optuna's storage, as one worker (a `trainer sweep` process) sees them."""
+
     def __init__(self, plan: Plan, storage: optuna.storages.BaseStorage, name: str, higher_is_better: bool) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         warnings.filterwarnings("ignore", module="optuna")
@@ -51,7 +53,7 @@ class Ledger:
         self.plan = plan
         self.is_shared = plan.options.storage is not None
         self.storage = storage
-        self.study = optuna.create_study(
+        self.optuna = optuna.create_study(
             storage=self.storage,
             study_name=name,
             direction="maximize" if higher_is_better else "minimize",
@@ -59,89 +61,95 @@ class Ledger:
             load_if_exists=True,
         )
         self.worker = uuid.uuid4().hex[:12]
-        self.held: dict[int, optuna.Trial] = {}
-        self.beat_at = -math.inf
-        self.heard: dict[str | None, tuple[Any, float]] = {}  # each worker's last beat, and when that was first seen
-        self.beat()
+        self.held: dict[int, optuna.Trial] = {}  # the settings that this worker has taken, by number
+        self.last_heartbeat = -math.inf
+        # Each worker's last heartbeat, and when this machine first saw it.
+        self.heartbeats_seen: dict[str | None, tuple[Any, float]] = {}
+        self.heartbeat()
 
-    def claim(self) -> Entry | None:
+    def claim(self) -> Candidate | None:
         """A setting that a dead worker left or, failing that, a new one."""
         for frozen in self._unfinished_elsewhere():
-            if self._is_dead(frozen.user_attrs.get("worker")) and (entry := self._take(frozen.number, contested=True)):
-                return entry
-        if len(self.study.get_trials(deepcopy=False)) >= self.plan.settings:
+            is_abandoned = self._is_dead(frozen.user_attrs.get("worker"))
+            if is_abandoned and (candidate := self._take(frozen.number, contested=True)):
+                return candidate
+        if len(self.optuna.get_trials(deepcopy=False)) >= self.plan.settings:
             return None
-        number = self.study.ask().number
+        number = self.optuna.ask().number
         # Two machines may ask for the last one at once. The spare waits, unowned, for sweep.trials to be raised.
         return self._take(number, contested=False) if number < self.plan.settings else None
 
     def others_are_working(self) -> bool:
         return bool(self._unfinished_elsewhere())
 
-    def should_prune(self, entry: Entry, step: int, value: float) -> bool:
-        trial = self.held[entry.number]
+    def should_prune(self, candidate: Candidate, step: int, value: float) -> bool:
+        trial = self.held[candidate.number]
         trial.report(value, step)
         return trial.should_prune()
 
-    def record(self, entry: Entry) -> None:
-        if not self.owns(entry.number):
+    def record(self, candidate: Candidate) -> None:
+        if not self.owns(candidate.number):
             return
-        trial, status = self.held[entry.number], entry.status(len(self.plan.repeats))
-        trial.set_user_attr("outcomes", dict(entry.outcomes))
-        mean, _ = entry.score(self.plan.metric)
+        trial, status = self.held[candidate.number], candidate.status(len(self.plan.repeats))
+        trial.set_user_attr("outcomes", dict(candidate.outcomes))
+        mean, _ = candidate.score(self.plan.metric)
         if status == "finished" and math.isfinite(mean):
-            self.study.tell(trial, mean)
+            self.optuna.tell(trial, mean)
         elif status != "paused":
-            self.study.tell(trial, state=TrialState.PRUNED if status == "pruned" else TrialState.FAIL)
+            self.optuna.tell(trial, state=TrialState.PRUNED if status == "pruned" else TrialState.FAIL)
 
     def owns(self, number: int) -> bool:
         """False once another worker has taken this one for dead."""
         return not self.is_shared or self.storage.get_trial(self._id(number)).user_attrs.get("worker") == self.worker
 
-    def beat(self) -> bool:
+    def heartbeat(self) -> bool:
         """Tell the other machines that this one is alive, if it is time to. Returns whether it was."""
-        if not self.is_shared or time.monotonic() - self.beat_at < self.plan.options.heartbeat:
+        if not self.is_shared or time.monotonic() - self.last_heartbeat < self.plan.options.heartbeat:
             return False
-        self.beat_at = time.monotonic()
-        self.study.set_user_attr(f"worker {self.worker}", [time.time(), self.plan.options.heartbeat])
+        self.last_heartbeat = time.monotonic()
+        self.optuna.set_user_attr(f"worker {self.worker}", [time.time(), self.plan.options.heartbeat])
         return True
 
     def leave(self) -> None:
         """Let the others take up this worker's unfinished settings at once."""
         if self.is_shared:
-            self.study.set_user_attr(f"worker {self.worker}", "left")
+            self.optuna.set_user_attr(f"worker {self.worker}", "left")
 
-    def entries(self) -> list[Entry]:
-        return [_entry(frozen) for frozen in self.study.get_trials(deepcopy=False) if "setting" in frozen.user_attrs]
+    def candidates(self) -> list[Candidate]:
+        return [
+            _candidate(frozen) for frozen in self.optuna.get_trials(deepcopy=False) if "setting" in frozen.user_attrs
+        ]
 
     def _unfinished_elsewhere(self) -> list[FrozenTrial]:
-        running = self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
-        wanted = [each for each in running if each.number < self.plan.settings]
-        return [each for each in wanted if each.user_attrs.get("worker") != self.worker]
+        running = self.optuna.get_trials(deepcopy=False, states=[TrialState.RUNNING])
+        wanted = [trial for trial in running if trial.number < self.plan.settings]
+        return [trial for trial in wanted if trial.user_attrs.get("worker") != self.worker]
 
     def _is_dead(self, worker: str | None) -> bool:
         """Judged by this machine's own clock, from how long the worker's beat has stood still."""
-        beat = self.study.user_attrs.get(f"worker {worker}")
+        beat = self.optuna.user_attrs.get(f"worker {worker}")
         if not self.is_shared or beat == "left":
             return True
-        if worker not in self.heard or self.heard[worker][0] != beat:
-            self.heard[worker] = beat, time.monotonic()
+        if worker not in self.heartbeats_seen or self.heartbeats_seen[worker][0] != beat:
+            self.heartbeats_seen[worker] = beat, time.monotonic()
         interval = beat[1] if beat else self.plan.options.heartbeat
-        return time.monotonic() - self.heard[worker][1] > _MISSED_BEATS * interval
+        return time.monotonic() - self.heartbeats_seen[worker][1] > _MISSED_HEARTBEATS * interval
 
-    def _take(self, number: int, contested: bool) -> Entry | None:
-        self.study.sampler = self._sampler(number)
-        trial = self.held[number] = optuna.Trial(self.study, self._id(number))
+    def _take(self, number: int, contested: bool) -> Candidate | None:
+        self.optuna.sampler = self._sampler(number)
+        trial = self.held[number] = optuna.Trial(self.optuna, self._id(number))
         trial.set_user_attr("worker", self.worker)
         if contested and self.is_shared:
             time.sleep(0.5)  # of two that step in at once, the one who wrote last goes on
             if not self.owns(number):
                 return None
         if "setting" not in trial.user_attrs:
-            is_grid, space = self.plan.sampler == "grid", self.plan.space
-            setting = grid_point(space, number) if is_grid else {each.key: _suggest(trial, each) for each in space}
+            if self.plan.sampler == "grid":
+                setting = grid_point(self.plan.space, number)
+            else:
+                setting = {dimension.key: _suggest(trial, dimension) for dimension in self.plan.space}
             trial.set_user_attr("setting", list(setting.items()))
-        return _entry(self.storage.get_trial(self._id(number)))
+        return _candidate(self.storage.get_trial(self._id(number)))
 
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
         """Seeded by the trial's number, so that neither a resumed sweep nor a second machine repeats a draw."""
@@ -151,12 +159,12 @@ class Ledger:
         return optuna.samplers.RandomSampler(seed)
 
     def _id(self, number: int) -> int:
-        study_id = self.storage.get_study_id_from_name(self.study.study_name)
+        study_id = self.storage.get_study_id_from_name(self.optuna.study_name)
         return self.storage.get_trial_id_from_study_id_trial_number(study_id, number)
 
 
-def _entry(frozen: FrozenTrial) -> Entry:
-    return Entry(frozen.number, dict(frozen.user_attrs["setting"]), dict(frozen.user_attrs.get("outcomes", {})))
+def _candidate(frozen: FrozenTrial) -> Candidate:
+    return Candidate(frozen.number, dict(frozen.user_attrs["setting"]), dict(frozen.user_attrs.get("outcomes", {})))
 
 
 def _suggest(trial: optuna.Trial, dimension: Dimension) -> Any:

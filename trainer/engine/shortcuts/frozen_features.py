@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.config.imports import user_module_digests
 from trainer.config.saved import to_values
+from trainer.config.secret import named_values
 from trainer.config.settings import Config
 from trainer.data import cache
 from trainer.data.batch import Batch
@@ -25,6 +26,7 @@ from trainer.engine.snapshot import Snapshot
 from trainer.optim.groups import is_frozen
 from trainer.runner.group import Group
 from trainer.schema import Field
+from trainer.store import trust
 from trainer.tasks.classification import Classification
 from trainer.tasks.multi_label import MultiLabel
 from trainer.tasks.regression import Regression
@@ -152,5 +154,6 @@ def _features(
     arithmetic = [runner.choices.precision, runner.choices.threads, runner.device.type]
     options = [split, reading, values["model"], config.seed, *arithmetic]
     content.update(repr([data.fingerprints, data.schema, user_module_digests(config.run.code)]).encode())
+    content.update(repr(trust.secret_digests(named_values(config.secrets))).encode())  # `values` leaves them out
     entry = cache.cached(f"{split} features of {config.run.name}", options, content.hexdigest(), write)
     return _FeatureSplit({"input": entry.arrays["features"]}, entry.arrays["target"])
