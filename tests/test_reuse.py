@@ -126,7 +126,7 @@ EXPORTED = {
     "table": ("config=table data.path=t.csv data.target=height", "t.csv", "onnx"),
     "images": ("config=images data.path=pictures", "pictures/red/1.png", "pt2 onnx"),
     "documents": ("config=text data.path=documents", "documents/sad", "pt2 onnx"),
-    "series": ("config=series data.path=s.csv data.target=load", "s.csv", "onnx"),
+    "series": ("config=series data.path=s.csv data.target=load", "s.csv", "pt2 onnx"),
 }
 
 
@@ -146,10 +146,8 @@ def test_an_exported_model_loads_without_the_package_and_matches_predict(cli, op
     source, request = trained.source()
     (piece,) = source.unlabelled([Path(file).absolute()], trained.schema, trained.encoder, request)
     given = piece.batch.input
-    np.savez(
-        "inputs.npz",
-        **({"input": given.values, "input_mask": given.mask} if isinstance(given, tuple) else {"input": given}),
-    )
+    given = {"input": given.values, "input_mask": given.mask} if isinstance(given, tuple) else given
+    np.savez("inputs.npz", **(given if isinstance(given, dict) else {"input": given}))
     for kind in formats.split():
         cli(f"export run format={kind} out=out/m.{kind}")
         subprocess.run([sys.executable, "-c", CONSUMER, f"out/m.{kind}"], check=True)

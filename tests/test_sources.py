@@ -208,7 +208,8 @@ def test_documents_in_folders_or_a_table_are_classified(cli):
 
 def test_a_series_is_split_in_time_and_forecast_past_its_end(cli):
     rows = write_series("s.csv", count=400)
-    options = "data.target=load data.context=24 data.horizon=6 data.split_rows=[200,100,100] optim.lr=0.01"
+    options = "model=forecaster data.season=1 data.target=load data.context=24 data.horizon=6"
+    options += " data.split_rows=[200,100,100] optim.lr=0.01"
     run = cli.fit("run", "config=series data.path=s.csv", options)
     load = np.array([row[1] for row in rows])
     assert run.record["schema"]["target"]["mean"] == pytest.approx([load[:200].mean()])
@@ -255,9 +256,8 @@ def test_a_run_on_a_dataset_scores_the_file_that_it_is_given(cli):
         assert json.loads(Path("scores.json").read_text())["test/count"] == count
 
 
-def test_what_is_not_one_long_enough_series_is_refused(cli):
+def test_series_that_nothing_tells_apart_are_refused(cli):
     rows = write_series("s.csv")
-    assert "too few" in cli.refused("fit config=series data.path=s.csv data.horizon=50")
     write_csv("s.csv", rows + rows, ["when", "load", "shift"])
     assert "not one series" in cli.refused("fit config=series data.path=s.csv")
 

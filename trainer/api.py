@@ -58,7 +58,7 @@ def fit(
 
 
 def load(
-    run: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "best", **keys: Any
+    run: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "final", **keys: Any
 ) -> predictor.Predictor:
     """A run's model with its preprocessing, on the CPU unless `runner.device` is given."""
     return predictor.load(fetch(urls.to_path(run)), checkpoint, _Call(None, overrides, keys).overrides())

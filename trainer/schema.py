@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 # The arguments of a model's constructor that the data fills in.
-SIZE_NAMES = ("schema", "input_shape", "in_features", "in_channels", "vocab_size", "num_classes", "out_features")
+SIZE_NAMES = tuple("schema input_shape in_features in_channels vocab_size num_classes out_features quantiles".split())
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Field:
     ignore_index: int = -100  # the label that is no class, and counts nowhere
     never_negative: tuple[bool, ...] = ()  # for each of `columns`: none of its training values was
     long_tailed: bool = False  # a few values, none negative, dwarf the rest, so the model works in their logarithm
+    season: int = 1  # of a series: the steps after which its pattern repeats
+    own_scales: bool = False  # the samples are from series of any size, and their values come raw
     comes_padded: bool = False  # by the user's own collate function, so that we have no mask to give
 
     def admits(self, shape: Sequence[int | None]) -> bool:
@@ -92,7 +94,7 @@ class Schema:
         return next(iter(self.inputs.values()))
 
     def model_sizes(self) -> dict[str, Any]:
-        """A value for each of SIZE_NAMES; None where this data has no such size."""
+        """A value for each of SIZE_NAMES but `quantiles`, which a task adds; None where this data has no such size."""
         first, target = self.input, self.target
         classes = (len(target.classes or ()) or target.vocab_size) if target else None
         sizes = dict(zip(first.dims, first.shape, strict=True))

@@ -24,7 +24,7 @@ SETTABLE = [*_RUNNING, *(f"data.{key}" for key in ("test", "test.*", "test_path"
 def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[str] = ()) -> "Predictor":
     if not arguments.paths:
         raise Refused(f"`trainer {arguments.verb}` needs the folder of a run. `trainer runs` lists them.")
-    checkpoint = arguments.take("checkpoint", "best")
+    checkpoint = arguments.take("checkpoint", "best" if arguments.verb == "eval" else "final")
     for override in arguments.overrides:
         if not any(fnmatchcase(override.key, pattern) for pattern in (*SETTABLE, *also_settable)):
             command = f"trainer {arguments.verb}"

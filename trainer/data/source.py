@@ -88,6 +88,7 @@ class Data:
     fingerprints: dict[str, dict[str, str]]  # config key -> the `name` and `digest` of what it held
     other_reading: Schema | None = None  # a second way to present the same data, for a model that rejects the first
     encoder: Encoder | None = None  # what was fitted on the training split
+    refit_split: Callable[[], Split] | None = None  # every row, to train on once the scores are taken
     details: list[dict[str, str]] = field(default_factory=list)  # a table to show the user
     seen: SeenRows | None = None  # which rows train, where the source can tell its rows by their content
 
@@ -112,6 +113,7 @@ class Request:
     earlier_rows: Path | None = None  # the record of the rows that `model.weights` have seen
     pretrained: str | None = None  # a model whose preprocessing is to be used
     keep: Sequence[str] = ()  # columns to carry over into predictions
+    model_arguments: Sequence[str] = ()  # the names that the model's `forward` takes
     ignore_index: int = -100  # the label that the loss skips, which is therefore no class
 
     @property

@@ -162,6 +162,8 @@ class Trier:
 
 def _try_metrics(task: Task, output: Any, batch: Batch) -> None:
     for name, metric in task.metrics.items():
+        if metric.takes_quantiles:
+            continue
         given: tuple[Any, ...] = (output, batch.target)
         try:
             given = task.given_to(metric, output, task.compared(output, batch))

@@ -56,7 +56,10 @@ class Evaluator:
     def validate(self) -> Scores:
         """The scores on every validation set. Several sets also get their mean, under the plain names."""
         splits = self.loader.validation_splits
-        by_split = [self._score(split, baseline=False)[1] for split in splits]
+        self.objective.task.clear_calibration()
+        measured: list[dict[str, Any]] = []
+        by_split = [self._score(split, baseline=False, measured=measured)[1] for split in splits]
+        self.objective.task.calibrate(concatenate(measured))
         scores = {
             f"{split}/{name}": value
             for split, found in zip(splits, by_split, strict=True)
@@ -77,7 +80,10 @@ class Evaluator:
             return {}
         return _prefixed(split, self._score(split, baseline=True, model=False)[0])
 
-    def _score(self, split: str, baseline: bool, model: bool = True) -> tuple[Scores, Scores]:
+    def _score(
+        self, split: str, baseline: bool, model: bool = True, measured: list[Any] | None = None
+    ) -> tuple[Scores, Scores]:
+        """The baseline's scores and the model's. The rows that the model's come from are added to `measured`."""
         task, group = self.objective.task, self.loader.runner.group
         accumulators = {
             name: metric.accumulator
@@ -113,6 +119,8 @@ class Evaluator:
         baseline_scores = {name: task.metrics[name].compute(found) for name, found in baseline_rows.items()}
         if not model:
             return baseline_scores, {}
+        if measured is not None:
+            measured.append(model_rows)
         scores = losses.scores(self.phases)
         with unaware_of_ranks():  # every replica has seen every row, so a metric must not add them up again
             metrics = {name: metric.compute(model_rows.get(name)) for name, metric in task.metrics.items()}

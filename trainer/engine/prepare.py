@@ -43,6 +43,7 @@ def open_source(config: Config, observer: Observer) -> tuple[Source, Request]:
         observer.preparing,
         needs_classes=bool(sized_by_data),
         pretrained=model.args.get("name") if getattr(locate(model), "brings_preprocessing", False) else None,
+        model_arguments=tuple(parameters(getattr(locate(model), "forward", object))),
         ignore_index=ignored_label(config.task),
         earlier_rows=warm_start.earlier_rows(config),
     )

@@ -104,8 +104,9 @@ class Probes:
                 return leaf.index_select(0, torch.tensor(list(rows), device=leaf.device))
             return None if leaf is None else [leaf[row] for row in rows]
 
-        inputs, target, weight = map_leaves(pick, (self.batch.input, self.batch.target, self.batch.weight))
-        return Batch(inputs, target, len(rows), weight)
+        batch = self.batch
+        inputs, target, *others = map_leaves(pick, (batch.input, batch.target, batch.weight, batch.error_scales))
+        return Batch(inputs, target, len(rows), *others)
 
     def _output(self, rows: Sequence[int]) -> Any:
         self._start_afresh()

@@ -6,11 +6,14 @@ A config names its `recipe`. The rule then fills the keys that the user left alo
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from trainer.config.saved import with_values
 from trainer.config.settings import Config
 from trainer.data.source import Data
+
+if TYPE_CHECKING:
+    from trainer.data.encoders.series import SeriesEncoder
 
 Values = dict[str, Any]
 
@@ -34,8 +37,25 @@ def text(data: Data, samples: int) -> Values:
 
 
 def series(data: Data, samples: int) -> Values:
+    if "past" in data.schema.inputs and data.encoder:
+        return _one_series_at_a_time(cast("SeriesEncoder", data.encoder), samples)
     batch = _power_of_two(samples / 100, 16, 256)
     return {"data.batch_size": batch, "train.epochs": _epochs(1_500 * batch, samples, 1, 100)}
+
+
+def _one_series_at_a_time(encoder: "SeriesEncoder", samples: int) -> Values:
+    """Little data leaves the smoother nearly as it is. Other columns take some steps to learn in any case."""
+    has_covariates = len(encoder.input.columns) > 1 or encoder.known is not None
+    steps = max(2 * math.sqrt(samples), samples / 7 / math.sqrt(encoder.context), 200 if has_covariates else 20)
+    steps = min(round(steps), 4_000)
+    evidence = encoder.independent_horizons**2
+    return {
+        "data.batch_size": _power_of_two(samples / 10, 16, 128),
+        "train.steps": steps,
+        "train.eval_every": math.ceil(steps / 3),
+        "Hybrid.learning": round(evidence / (evidence + 100**2), 3),
+        "optim.lr": 3e-3,
+    }
 
 
 def pretrained(data: Data, samples: int) -> Values:

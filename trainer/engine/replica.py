@@ -15,6 +15,7 @@ from trainer.engine.loop import Loop, Paused
 from trainer.engine.prepare import load_data, with_every_default
 from trainer.engine.range_test import settle_rate
 from trainer.engine.recipes import Values, apply_recipe
+from trainer.engine.refit import refit
 from trainer.engine.state import TrainState, load_scored
 from trainer.errors import TrainerError, explain
 from trainer.runner.choices import Choices
@@ -110,6 +111,10 @@ def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> R
             if result.status in ("finished", "stopped_early"):
                 result.baseline, result.metrics = _test_best(state, loop, folder)
                 result.baseline_name = state.task.trivial_name if result.baseline else ""
+                _say_if_beaten(progress.best_metrics | result.metrics, result, observer)
+                if state.loader.data.refit_split:
+                    result.refitted = refit(state, folder, observer, stop, began)
+                    result.status = result.status if result.refitted else "paused"
         except Paused:  # in the final test, which a resumed run takes again
             result.status = "paused"
         except Exception as error:
@@ -122,6 +127,15 @@ def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> R
         write()
         observer.ended(result)
     return result
+
+
+def _say_if_beaten(metrics: Scores, result: Result, observer: Observer) -> None:
+    for key in ("test/mase", "val/mase"):
+        if key in result.baseline and metrics.get(key, 0) > result.baseline[key]:
+            observer.notice(
+                f"The model lost to simply repeating {result.baseline_name}: "
+                f"its {key} is {metrics[key]:.3g}, against {result.baseline[key]:.3g}."
+            )
 
 
 def _test_best(state: TrainState, loop: Loop, folder: Path) -> tuple[Scores, Scores]:

@@ -21,7 +21,7 @@ def gather(objective: Objective, own_outputs: Sequence[Any], batches: Sequence[B
     runner, traits = objective.runner, objective.traits
     assert traits.output_axes is not None
     if not traits.reads_input:
-        batches = [Batch(None, batch.target, batch.size, batch.weight) for batch in batches]
+        batches = [Batch(None, batch.target, batch.size, batch.weight, batch.error_scales) for batch in batches]
     own = list(zip(own_outputs, batches, strict=True))
     pieces = own
     if runner.group.size > 1:
@@ -31,9 +31,10 @@ def gather(objective: Objective, own_outputs: Sequence[Any], batches: Sequence[B
             theirs = ((_moved(output, runner.device), runner.place(batch)) for output, batch in share)
             pieces += own if rank == runner.group.rank else theirs
     sizes = [batch.size for _, batch in pieces]
-    inputs, target, weight = concatenate([(batch.input, batch.target, batch.weight) for _, batch in pieces])
+    fields = [(batch.input, batch.target, batch.weight, batch.error_scales) for _, batch in pieces]
+    inputs, target, *others = concatenate(fields)
     return outputs.join([output for output, _ in pieces], traits.output_axes, sizes), Batch(
-        inputs, target, sum(sizes), weight
+        inputs, target, sum(sizes), *others
     )
 
 

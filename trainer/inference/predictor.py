@@ -43,7 +43,6 @@ from trainer.runner.runner import Runner
 from trainer.schema import Field, Schema
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.folder import RunFolder, check_same_data
-from trainer.tasks.forecasting import Forecasting
 from trainer.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -85,7 +84,8 @@ class Predictor:
 
     def predict(self, inputs: Any) -> Any:
         """For each sample, its class label or its value."""
-        return self.task.predict(self(inputs))["prediction"]
+        predictions = self.task.predict(self(inputs))["prediction"]
+        return self.encoder.regroup(predictions) if self.encoder else predictions
 
     def predict_table(self, inputs: Any, keep: Sequence[str] = ()) -> "pa.Table":
         """Every column that `trainer predict` would write. `keep` names input columns to carry over."""
@@ -97,8 +97,8 @@ class Predictor:
             raise Refused("keep= names columns to carry over, and this run was not trained with data=table.")
         for piece in self._pieces(inputs, keep):
             predicted = self.task.predict(self.outputs(piece.batch.input))
-            if isinstance(self.task, Forecasting) and piece.beside:  # a row for each step ahead
-                predicted = {name: values[0] for name, values in predicted.items()}
+            if self.encoder and self.encoder.kind == "series":  # a row for each step ahead
+                predicted = {name: self.encoder.regroup(values).flatten(0, 1) for name, values in predicted.items()}
             yield with_inputs(piece.beside, flattened(predicted, self.schema.target))
 
     def columns(self, inputs: Any) -> Columns:
@@ -233,6 +233,8 @@ def load(
     schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config.runner), Group())
     step = _pick_step(checkpoints, checkpoint)
     parts = checkpoints.load_scored(step)
+    if checkpoint == "final":
+        parts["model"] |= checkpoints.load_refit(step)
     with keeping_generators():
         objective = build_objective(config, schema, runner, LossTraits(**parts.get("traits", {})))
         load_scored(objective, parts)
@@ -250,7 +252,7 @@ def _is_list_of(kind: type, value: Any) -> bool:
 
 def _pick_step(checkpoints: Checkpoints, which: int | str) -> int:
     best, steps = checkpoints.best_step(), checkpoints.steps()
-    step = {"best": best, "last": steps[-1]}.get(str(which), which)
+    step = {"final": best, "best": best, "last": steps[-1]}.get(str(which), which)
     if step not in steps:
-        raise Refused(f"checkpoint={which}: expected best, last or one of the steps kept: {abridge(steps)}.")
+        raise Refused(f"checkpoint={which}: expected final, best, last or one of the steps kept: {abridge(steps)}.")
     return int(step)

@@ -135,6 +135,10 @@ class Terminal(Observer):
         best = f" The best checkpoint is step {result.best_step:,}." if result.best_step else ""
         ending = f"{_ENDINGS[result.status]} at step {result.steps:,} after {duration(result.seconds)}"
         self._print(f"{ending}, {waiting:.0%} of it waiting for data.{best}", "bold")
+        if result.refitted:
+            self._print(
+                "It was then refitted on all the data. predict, serve and export use those weights; eval does not."
+            )
         folder = short(result.dir)
         paused = result.status == "paused"
         self._print(f"Continue with: {command('resume', folder)}" if paused else f"Saved in {folder}")

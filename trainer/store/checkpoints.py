@@ -95,6 +95,23 @@ class Checkpoints:
     def scored_weights(self, step: int) -> dict[str, Any]:
         return self.load_scored(step)["model"]
 
+    def refit_path(self, step: int) -> Path:
+        """The weights that were trained on all the data, once this step had scored best."""
+        return self.folder / f"refit-{step:08d}.safetensors"
+
+    def save_refit(self, step: int, weights: dict[str, Any]) -> None:
+        for earlier in self.folder.glob("refit-*.safetensors"):
+            earlier.unlink()
+        with disk.replacing(self.refit_path(step)) as temporary:
+            tensor_files.write(temporary, weights)
+
+    def load_refit(self, step: int) -> dict[str, Tensor]:
+        """Empty if the run was not refitted."""
+        try:
+            return load_file(self.refit_path(step)) if self.refit_path(step).exists() else {}
+        except (OSError, SafetensorError) as error:
+            raise Damaged(f"{self.refit_path(step)} is damaged: {error}. Delete it and resume the run.") from None
+
     def load_newest(self, notice: Callable[[str], None]) -> Parts | None:
         """The newest checkpoint that is whole; None if there never was one. Damaged ones are set aside, not deleted."""
         self._settle_replaced()

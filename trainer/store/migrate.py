@@ -109,6 +109,18 @@ def _config_from_2(config: StoredConfig) -> None:
     config.set_default("data.ignore_index", -100)  # any other ignored label was a class, and has a row in the head
     if config.option("data") in ("data/arrays", "data/mnist", "data/custom"):
         config.set_default("data.most_classes", 20)
+    if config.option("data") == "data/series":
+        _series_from_2(config)
+
+
+def _series_from_2(config: StoredConfig) -> None:
+    """The rows were one evenly spaced series, with no season and no MASE."""
+    time = config.get("data.time")
+    config.set("data.time", [] if time is None else [time])
+    for key, value in {"data.id": [], "data.frequency": "rows", "data.season": 1}.items():
+        config.set(key, value)
+    if config.get("task._target_") is None or config.option("task") in ("task/auto", "task/forecasting"):
+        config.set_default("task.metrics", ["mse", "rmse", "mae"])
 
 
 def _record_from_2(saved: Json) -> Json:
@@ -125,7 +137,10 @@ def _preprocessing_from_2(fitted: Json, config: StoredConfig, record: Json) -> J
     if "features" in fitted:
         encoder |= {"kind": "table", "target_columns": fitted["targets"], "missing": config.get("data.missing", [])}
     elif "times" in fitted:
-        encoder |= {"kind": "series", "input": schema["inputs"]["input"]}
+        kinds = {column["name"]: column["kind"] for column in fitted["columns"]}
+        roles = ["date" if kinds[name] == "date" else "number" for name in fitted["times"][:1]] + ["clock"]
+        layout = {"times": dict(zip(encoder.pop("times"), roles, strict=False)), "numbers": fitted["inputs"]}
+        encoder |= {"kind": "series", "input": schema["inputs"]["input"], "layout": layout}
     elif "channels" in fitted:
         encoder["kind"] = "images"
     elif schema["target"]["vocab_size"]:

@@ -21,6 +21,7 @@ class Result:
     baseline: dict[str, float] = field(default_factory=dict)  # the same metrics for a trivial answer
     baseline_name: str = ""
     best_step: int | None = None
+    refitted: bool = False  # predictions come from weights that were then trained on the held-out rows too
     time: dict[str, float] = field(default_factory=dict)  # seconds, by what they were spent on
     error: str | None = None
     signal: int | None = None  # the one that paused the run
@@ -48,6 +49,6 @@ def finite_or_null(values: dict[str, float]) -> dict[str, float | None]:
 def higher_is_better(name: str) -> bool | None:
     """The direction of a metric, where its name tells."""
     words = set(name.lower().replace("/", "_").split("_"))
-    if words & {"loss", "rmse", "mae", "mse", "perplexity", "error", "cer"}:
+    if words & {"loss", "rmse", "mae", "mase", "pinball", "mse", "perplexity", "error", "cer"}:
         return False
     return True if words & {"accuracy", "auroc", "f1", "r2", "precision", "recall"} else None

@@ -15,6 +15,7 @@ from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.losses import Loss
 from trainer.tasks.model_loss import ModelLoss
 from trainer.tasks.multi_label import MultiLabel
+from trainer.tasks.quantiles import Levels
 from trainer.tasks.regression import DISTANCES, Regression
 from trainer.tasks.task import Task
 
@@ -26,12 +27,17 @@ class Auto(Task):
 
     target_kind = "infer"
 
+    def __init__(self, quantiles: Levels = ()) -> None:
+        self.quantiles = quantiles
+
 
 def wanted_target(config: TaskConfig) -> TargetKind:
     """Where the task is left to be inferred, a loss that takes only values or only classes settles it."""
     if _takes_models_loss(config):
         return ModelLoss.target_kind
     kind: TargetKind = getattr(locate(config.component), "target_kind", "raw")
+    if kind == "infer" and config.component.args.get("quantiles"):
+        return "values"
     if kind != "infer" or not config.loss:
         return kind
     loss = Loss.named(config.loss)
@@ -56,6 +62,8 @@ def build_task(config: TaskConfig, schema: Schema) -> Task:
             "The samples have no target that is one tensor, number or label. "
             "Use task=model_loss, task=reconstruction or a task class of your own."
         )
+    if type(task) is Auto and task.quantiles and schema.target and (schema.target.classes or schema.target.vocab_size):
+        raise Refused(f"task.quantiles needs a target of numbers, but it is {schema.target}.")
     if type(task) in (Auto, Classification) and schema.target and schema.target.multi_label:
         return MultiLabel()
     if type(task) is not Auto or not schema.target:
@@ -64,7 +72,7 @@ def build_task(config: TaskConfig, schema: Schema) -> Task:
         return LanguageModel()
     if schema.target.classes:
         return Classification()
-    return Forecasting() if "time" in schema.target.dims else Regression()
+    return Forecasting(task.quantiles) if "time" in schema.target.dims else Regression(task.quantiles)
 
 
 def _takes_models_loss(config: TaskConfig) -> bool:

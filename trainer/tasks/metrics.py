@@ -15,6 +15,7 @@ class Metric:
     compute: Callable[[Any], float]
     higher_is_better: bool | None = None
     accumulator: Any = None  # an object with `reset` and `update`, which takes the rows as they come
+    takes_quantiles: bool = False  # in place of the prediction
 
 
 def _sum_and_count(values: Tensor) -> Tensor:

@@ -1,16 +1,21 @@
 """One or several numbers for each sample."""
 
+import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.config.settings import TaskConfig
 from trainer.data.batch import Batch, Padded
 from trainer.errors import Refused
+from trainer.schema import Schema
 from trainer.tasks import metrics
+from trainer.tasks.quantiles import Levels, Quantiles
 from trainer.tasks.task import Task, wide
-from trainer.tasks.terms import Count, describe_value
+from trainer.tasks.terms import LossValue, describe_value
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
@@ -22,18 +27,71 @@ class Regression(Task):
     default_loss = "MSELoss"
     known_metrics = metrics.FOR_VALUES
     trivial_name = "the mean"
+    quantiles: Levels = ()
+
+    def __init__(self, quantiles: Levels = ()) -> None:
+        if quantiles:
+            self.quantiles = tuple(sorted(set(quantiles)))
 
     def describe(self) -> str:
         return "regression"
 
     def default_metrics(self) -> tuple[str, ...]:
-        return ("rmse", "mae", "r2")
+        return ("rmse", "mae", "r2", *self._quantile_metrics)
 
-    def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
+    def model_sizes(self, schema: Schema) -> dict[str, Any]:
+        sizes = super().model_sizes(schema)
+        if self.quantiles:
+            sizes |= {"out_features": sizes["out_features"] * (1 + len(self.quantiles)), "quantiles": self.quantiles}
+        return sizes
+
+    def bind(self, schema: Schema, config: TaskConfig, model: nn.Module) -> None:
+        if self.quantiles:
+            self.intervals = Quantiles(self.quantiles)
+            self.known_metrics = {**self.known_metrics, **self.intervals.metrics()}
+        super().bind(schema, config, model)
+        assert self.criterion and schema.target
+        if self.quantiles and (self._activation() or schema.target.is_variable):
+            raise Refused("task.quantiles takes a target of a fixed size, and a loss on its values such as MSELoss.")
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
+        output = super().forward(model, batch)
+        if not self.quantiles or self.training:
+            return output
+        return self.intervals.calibrated(self._by_value(wide(output)))
+
+    def loss(self, output: Any, batch: Batch) -> LossValue:
         assert self.criterion
         values, target = self._aligned(output, batch, standard=self.criterion.is_a(*DISTANCES))
         weight = None if isinstance(batch.target, Padded) else batch.weight  # without padding, rows are not samples
-        return self.criterion(values, target, len(target), weight)
+        point_loss = self.criterion(values, target, len(target), weight)
+        if not self.quantiles:
+            return point_loss
+        losses = 2 * self.intervals.losses(*self._aligned_quantiles(output, batch, standard=True))
+        if weight is None:
+            return {"point": point_loss, "quantiles": (losses.sum(), losses.numel())}
+        by_sample = losses.reshape(len(weight), -1).mean(1)
+        return {"point": point_loss, "quantiles": ((by_sample * weight).sum(), weight.sum())}
+
+    def measure(self, output: Any, batch: Batch) -> dict[str, Any]:
+        if not self.quantiles:
+            return super().measure(output, batch)
+        point, target = self.compared(output, batch)
+        of_points = {name: metric for name, metric in self.metrics.items() if not metric.takes_quantiles}
+        rows = {name: metric.measure(point, target) for name, metric in of_points.items()}
+        if self._has_quantiles(output):  # which the baseline has not
+            quantiles, _ = self._aligned_quantiles(output, batch, standard=False)
+            rows |= {name: self.metrics[name].measure(quantiles, target) for name in self.metrics if name not in rows}
+            rows["stretches"] = self.intervals.count_stretches(point, quantiles, target, batch.size)
+        return rows
+
+    def clear_calibration(self) -> None:
+        if self.quantiles:
+            self.intervals.stretch.fill_(1)
+
+    def calibrate(self, rows: dict[str, Any]) -> None:
+        if self.quantiles:
+            self.intervals.calibrate(rows["stretches"])
 
     def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         values, target = self._aligned(output, batch, standard=False)
@@ -41,14 +99,18 @@ class Regression(Task):
 
     def predict(self, output: Any) -> dict[str, Any]:
         assert self.schema.target
+        if self.quantiles:
+            names = ["prediction", *(f"prediction_q{level:g}" for level in self.quantiles)]
+            return dict(zip(names, map(self._in_units, self._by_value(wide(output)).unbind(-1)), strict=True))
         shape = [-1 if size is None else size for size in self.schema.target.shape]
         return {"prediction": self._expected(self._in_units(wide(output).reshape(len(output), *shape)))}
 
     def output_meaning(self) -> dict[str, Any]:
         assert self.schema.target and self.criterion
+        levels = {"last_dimension": ["prediction", *self.quantiles]} if self.quantiles else {}
         if self._is_scaled:
-            return {"multiply_by": self.schema.target.scale, "then_add": self.schema.target.mean}
-        return {"activation": self._activation()}
+            return {"multiply_by": self.schema.target.scale, "then_add": self.schema.target.mean, **levels}
+        return {"activation": self._activation(), **levels}
 
     def trivial_output(self, batch: Batch) -> Tensor | None:
         assert self.schema.target
@@ -70,14 +132,39 @@ class Regression(Task):
         self.criterion.check_log_probabilities(values)
 
     @property
+    def _quantile_metrics(self) -> tuple[str, ...]:
+        return ("pinball", "coverage") if self.quantiles else ()
+
+    def _has_quantiles(self, output: Tensor) -> bool:
+        assert self.schema.target
+        return bool(self.quantiles) and output[0].numel() != self.schema.target.numel
+
+    def _by_value(self, output: Tensor) -> Tensor:
+        """In the target's shape, with one more dimension for the point prediction and each quantile."""
+        assert self.schema.target
+        shape = [*(size or 0 for size in self.schema.target.shape), 1 + len(self.quantiles)]
+        if math.prod(output.shape[1:]) != math.prod(shape):
+            extra = f", and each needs a prediction and {len(self.quantiles)} quantiles" * bool(self.quantiles)
+            found = describe_value(output)
+            raise Refused(f"The model's output is {found}, but the target is {self.schema.target}{extra}.")
+        return output.reshape(-1, *shape)
+
+    def _aligned_quantiles(self, output: Any, batch: Batch, standard: bool) -> tuple[Tensor, Tensor]:
+        """The quantiles, along a last dimension, and the target."""
+        pairs = [self._aligned(values, batch, standard) for values in self._by_value(wide(output))[..., 1:].unbind(-1)]
+        return torch.stack([values for values, _ in pairs], -1), pairs[0][1]
+
+    @property
     def _is_scaled(self) -> bool:
-        """torch's other losses give the output a meaning of their own, such as the logarithm of a rate."""
+        """Whether the model works in standard deviations. torch's other losses give the output their own meaning."""
         assert self.schema.target and self.criterion
         return bool(self.schema.target.scale) and (self.criterion.is_a(*DISTANCES) or not self.criterion.is_torch)
 
     def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The target's mean and scale, as tensors of this one's type and device."""
         assert self.schema.target
-        if (kind := (like.dtype, like.device)) not in self._moments:
+        kind = (like.dtype, like.device)
+        if kind not in self._moments:
             moments = torch.tensor([self.schema.target.mean, self.schema.target.scale], dtype=like.dtype)
             self._moments[kind] = moments.to(like.device).unbind()
         return self._moments[kind]
@@ -109,8 +196,13 @@ class Regression(Task):
         return getattr(values, activation)() if activation else values
 
     def _aligned(self, output: Any, batch: Batch, standard: bool) -> tuple[Tensor, Tensor]:
-        """Both in the target's shape, without padding. Broadcasting [N, 1] against [N] would be silently wrong."""
+        """The prediction and the target in the target's shape, without padding, standardised or in the target's units.
+
+        Broadcasting [N, 1] against [N] would be silently wrong.
+        """
         values, target, mask = wide(output), batch.target, None
+        if self._has_quantiles(values):
+            values = self._by_value(values)[..., 0]
         if isinstance(target, Padded):
             target, mask = target
         if not isinstance(target, Tensor):

@@ -48,8 +48,8 @@ class Task(nn.Module):
 
     target_kind: ClassVar[TargetKind] = "raw"
     default_loss: ClassVar[str | None] = None
-    known_metrics: ClassVar[Mapping[str, Metric]] = metric_tables.FOR_CLASSES | metric_tables.FOR_VALUES
-    trivial_name: ClassVar[str] = ""  # what `trivial_output` answers
+    known_metrics: Mapping[str, Metric] = metric_tables.FOR_CLASSES | metric_tables.FOR_VALUES
+    trivial_name: str = ""  # what `trivial_output` answers
     # In 16 bits, `compute_loss` runs in fp32 between its calls of modules. This puts all of it under autocast.
     autocasts_loss: ClassVar[bool] = False
 
@@ -186,6 +186,12 @@ class Task(nn.Module):
         """Each metric's rows for this batch."""
         compared = self.compared(output, batch) if self.metrics else ()
         return {name: metric.measure(*self.given_to(metric, output, compared)) for name, metric in self.metrics.items()}
+
+    def clear_calibration(self) -> None:
+        """Called before validation, so that its scores owe nothing to an earlier `calibrate`."""
+
+    def calibrate(self, rows: dict[str, Any]) -> None:
+        """Called after validation with all that `measure` gave, to set buffers that the checkpoint then holds."""
 
     def given_to(self, metric: Metric, output: Any, compared: tuple[Any, ...]) -> tuple[Any, ...]:
         """What one metric gets of the output and target that are `compared`."""

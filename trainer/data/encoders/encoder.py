@@ -48,6 +48,10 @@ class Encoder(ABC):
             return [self.target.classes[index] for index in encoded.tolist()]
         return encoded.tolist()
 
+    def regroup(self, predictions: Any) -> Any:
+        """Predictions for a file's samples, as its reader expects them: as they are, unless a sample is part of one."""
+        return predictions
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "version": self.version, **_to_json(self)}
 

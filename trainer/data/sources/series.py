@@ -1,207 +1,235 @@
-"""`data=series`: windows over a table in time order, each with a context to read and a horizon to forecast."""
+"""`data=series`: windows over one series or many, each with a context to read and a horizon to forecast."""
 
+import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import accumulate, pairwise
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from trainer.config.settings import Count, Index
+from trainer.config.settings import Auto, Count, Index, Positive
 from trainer.data import cache
-from trainer.data.batch import Batch, Padded
+from trainer.data.batch import Batch
 from trainer.data.encoders.encoder import Encoder
-from trainer.data.encoders.next_times import times_after
-from trainer.data.encoders.series import SeriesEncoder
-from trainer.data.loading.gathered import GatheredSplit
-from trainer.data.loading.order import Rows
+from trainer.data.encoders.series import NAMED_INPUTS, SeriesEncoder, Windows
+from trainer.data.encoders.series_fitting import Wishes, fit_encoder
+from trainer.data.encoders.series_statistics import error_scales
+from trainer.data.loading.windows import Span, WindowSplit
 from trainer.data.readers import files
-from trainer.data.readers.table.columns import Column
+from trainer.data.readers.series.columns import MOST_WORDS, Named, as_stored, find_layout
+from trainer.data.readers.series.frequency import Frequency
+from trainer.data.readers.series.grid import Grid, Layout, Steps, cached_grid
+from trainer.data.readers.series.times import spell_times
 from trainer.data.readers.table.reading import TableKeys
 from trainer.data.readers.table.shards import list_files
 from trainer.data.readers.table.store import Selection, Store, cached_store
-from trainer.data.source import Data, Epoch, Inputs, Request, Source, Split
+from trainer.data.source import Data, Inputs, Request, Source, Split
 from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge
-from trainer.schema import Field, Schema
+from trainer.schema import Schema
 
-_LONGEST_DEFAULT_HORIZON = 96
-
-
-class SeriesSplit(GatheredSplit):
-    """The windows whose horizons lie from `start` to `stop`. Their contexts may reach back before `start`."""
-
-    def __init__(self, series: cache.Entry, encoder: SeriesEncoder, start: int, stop: int, where: str) -> None:
-        self.encoder = encoder
-        self.context, self.horizon = encoder.input.shape[0] or 0, encoder.target.shape[0] or 0
-        first = max(start, self.context)
-        if stop - self.horizon < first:
-            raise Refused(
-                f"{where} has {stop - start:,} rows, too few for data.context={self.context} and "
-                f"data.horizon={self.horizon}."
-            )
-        self.filled, self.known = series.arrays["filled"], series.arrays["known"]
-        self.targets = [encoder.input.columns.index(name) for name in encoder.target.columns]
-        self.has_gaps = any(series.notes["gaps"][place] for place in self.targets)
-        width = (self.context + self.horizon) * self.filled.shape[1]
-        super().__init__(np.arange(first, stop - self.horizon + 1, dtype=np.int32), [self.filled, self.known], width)
-
-    def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
-        past, future = rows[:, None] + np.arange(-self.context, 0), rows[:, None] + np.arange(self.horizon)
-        target: Any = torch.from_numpy(self.filled.take(future, axis=0)[..., self.targets]).to(epoch.dtype)
-        if self.has_gaps:  # a value that was never measured is not scored
-            target = Padded(target.nan_to_num(), torch.from_numpy(self.known.take(future, axis=0)[..., self.targets]))
-        return [self.encoder.encode(self.filled.take(past, axis=0)).to(epoch.dtype)], target
+_NOT_FOR_READING = ("frequency", "season", "context", "horizon", "split_rows", "refit")
+_LONG_SERIES = 5_000  # steps. A model that reads the latest values gains little from also training on them.
+_VALUES_PER_FORECAST = 4_000_000  # in the inputs of the series that are forecast at once
 
 
 @dataclass
 class Series(TableKeys, Source):
-    time: int | str | None = None  # The column of times. By default the first of dates, or else the order of the rows.
+    time: list[int | str] = field(default_factory=list)  # The column(s) of time. By default found, or else row order.
+    id: list[int | str] | None = None  # The column(s) that tell the series of a long file apart. By default found.
+    known: list[int | str] = field(default_factory=list)  # Columns whose future is given, in rows with no target.
+    frequency: Positive | str | None = None  # The step: `15min`, `day`, `month`... or `rows`. By default found.
+    season: Count | None = None  # The steps after which a pattern repeats; 1 for none. By default found.
     context: Count | None = None  # Steps that the model reads. By default 336, or fewer for a short series.
     horizon: Count | None = None  # Steps that it forecasts. By default 96, or fewer for a short series.
-    split_rows: tuple[Count, Index, Index] | None = None  # Rows to train, validate and test, in place of fractions.
+    split_rows: tuple[Count, Index, Index] | None = None  # Steps to train, validate and test, in place of fractions.
+    refit: bool | Auto = "auto"  # Train again on all rows once scored. `auto` does for `model=hybrid` on short series.
 
     def load(self, request: Request) -> Data:
-        paths = {split: list_files(each) for split, each in files.split_paths(request.config).items()}
-        options = asdict(replace(self, context=None, horizon=None, split_rows=None))
+        paths = {split: list_files(given) for split, given in files.split_paths(request.config).items()}
+        options = {key: value for key, value in asdict(self).items() if key not in _NOT_FOR_READING}
         store = cached_store(paths["train"], options, request, lambda: self._select(paths["train"], request))
-        roles, names = store.roles, store.roles["inputs"]
-        series = _in_time_order(store, roles["times"], names, paths["train"], options, request)
-        spans = self._spans(len(store), Holdout.of(request.config, set(paths), val=0.1, test=0.2))
-        shortest = min(stop - start for start, stop in spans.values())
-        horizon = self.horizon or max(1, min(_LONGEST_DEFAULT_HORIZON, len(store) // 12, shortest))
-        context = self.context or max(1, min(max(7 * horizon // 2, 24), (spans["train"][1] - horizon) // 3))
+        named, arguments = Named(**store.roles["named"]), self._model_arguments(request)
+        earlier = request.encoder if isinstance(request.encoder, SeriesEncoder) else None
+        if earlier and self.frequency == "rows" and _can_read(store, earlier):
+            layout = earlier.layout
+        else:
+            layout = self._layout(store, named, paths["train"], options, takes_words=bool(arguments))
+        targets = named.targets or [name for name in layout.numbers if name not in named.known]
+        if not targets:
+            raise Refused(f"{paths['train'][0]} has no column of numbers to forecast, besides its time.")
+        grid = cached_grid(store, layout, paths["train"], options, request.notice)
 
-        mean, scale = _moments(series.arrays["filled"][: spans["train"][1]])
+        wishes = Wishes(targets, named.known, arguments, self.context, self.horizon, self.season)
+        earlier = earlier if earlier and earlier.layout == layout and wishes.are_met_by(earlier) else None
+        ends = _ends(grid, earlier) if earlier else grid.measured_until(targets)
+        spans = self._spans(grid, ends, Holdout.of(request.config, set(paths), val=0.1, test=0.2))
+        encoder = earlier or fit_encoder(store, grid, spans, wishes)
 
-        def window(length: int, columns: list[str]) -> Field:
-            means, scales = (tuple(each[names.index(name)] for name in columns) for each in (mean, scale))
-            field = Field(("time", "features"), (length, len(columns)), "float32", columns=tuple(columns))
-            return replace(field, mean=means, scale=scales)
-
-        encoder = SeriesEncoder(
-            input=window(context, names),
-            target=window(horizon, roles["targets"]),
-            times=roles["times"],
-            columns=[Column(**column) for column in roles["columns"]],
-            headerless=store.headerless,
-        )
-        schema = encoder.schema
-        splits = {
-            name: self.labelled(each, schema, encoder, request) for name, each in paths.items() if name != "train"
+        scales = error_scales(grid, grid.places(targets), spans["train"][1], encoder.target.season)
+        splits: dict[str, Split] = {
+            name: WindowSplit(grid, encoder, span, scales, name, f"The {name} split") for name, span in spans.items()
         }
-        splits |= {name: SeriesSplit(series, encoder, *span, f"The {name} split") for name, span in spans.items()}
-        uses = {name: use for use in ("input", "target", "time") for name in roles[f"{use}s"]}
-        return Data(schema, splits, files.fingerprints(paths), encoder=encoder, details=store.details(uses))
+        for name in sorted(paths.keys() - {"train"}):
+            splits[name] = self.labelled(paths[name], encoder.schema, encoder, request)
+        request.notice(_describe(grid, encoder))
+        details = store.details(_uses(store, encoder, named.known, request))
+        data = Data(encoder.schema, splits, files.fingerprints(paths), encoder=encoder, details=details)
+        refits = (
+            bool(arguments) and np.median(ends - grid.starts) < _LONG_SERIES if self.refit == "auto" else self.refit
+        )
+        if refits and len(spans) > 1 and not request.config.limit:
+            data.refit_split = partial(_all_steps, grid, encoder)
+        return data
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         assert isinstance(encoder, SeriesEncoder)
-        series = self._other_file(paths, encoder, request)
-        return SeriesSplit(series, encoder, 0, len(series.arrays["filled"]), abridge(paths))
+        grid = self._other_file(paths, encoder, request)
+        scales = error_scales(grid, grid.places(encoder.target.columns), grid.stops, encoder.target.season)
+        return WindowSplit(grid, encoder, (grid.starts, _ends(grid, encoder)), scales, "test", grid.name)
 
     def unlabelled(
         self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
     ) -> Iterator[Inputs]:
-        """One window, from the end of the file, with the times that its forecast is for."""
+        """The last window of each series, beside a row for each step of its forecast."""
         assert isinstance(encoder, SeriesEncoder)
-        series = self._other_file(paths, encoder, request)
-        context, horizon = encoder.input.shape[0] or 0, encoder.target.shape[0] or 0
-        if len(filled := series.arrays["filled"]) < context:
-            raise Refused(f"{abridge(paths)} has {len(filled):,} rows, but the model reads the last {context}.")
-        clock = next((column for column in encoder.columns if column.name in encoder.times[:1]), None)
-        if clock:
-            later = {clock.name: times_after(np.array(series.notes["last_times"]), horizon, clock.kind == "date")}
-        else:
-            later = {"step": list(range(1, horizon + 1))}
-        yield Inputs(Batch(encoder.encode(filled[None, -context:]), None, 1), later)
+        grid = self._other_file(paths, encoder, request)
+        origins, count, horizon = _ends(grid, encoder), encoder.samples_per_origin, encoder.horizon
+        _refuse_what_cannot_be_forecast(grid, encoder, origins)
+        width = count * sum(given.numel or 0 for given in schema.inputs.values())
+        at_once = max(1, _VALUES_PER_FORECAST // width)
+        for start in range(0, len(grid), at_once):
+            series = np.arange(start, min(start + at_once, len(grid)))
+            windows = Windows(grid, origins[series].repeat(count), np.tile(np.arange(count), len(series)))
+            beside = {name: [ids[one] for one in series.repeat(horizon)] for name, ids in grid.ids.items()}
+            if grid.layout.times:
+                times = grid.times_at(series[:, None], origins[series, None] + np.arange(horizon))
+                beside |= spell_times(times.ravel(), grid.layout.times)
+            else:
+                beside["step"] = list(range(1, horizon + 1)) * len(series)
+            yield Inputs(Batch(encoder.encode(windows), None, len(windows.origins)), beside)
 
-    def _other_file(self, paths: Sequence[Path], encoder: SeriesEncoder, request: Request) -> cache.Entry:
-        paths, known = list_files(paths), encoder.columns
-        store = self.store_like(paths, known, encoder.times, encoder.headerless, request)
-        return _in_time_order(store, encoder.times, encoder.input.columns, paths, [asdict(self), known], request)
+    def _model_arguments(self, request: Request) -> list[str]:
+        """The inputs that the model's `forward` asks for by name; none if it takes one tensor of all columns."""
+        arguments = [name for name in NAMED_INPUTS if name in request.model_arguments]
+        arguments = arguments if arguments[:2] == list(NAMED_INPUTS[:2]) else []
+        if self.known and "known" not in arguments:
+            raise Refused("data.known needs model=hybrid, or a model whose forward takes past, observed and known.")
+        return arguments
 
     def _select(self, paths: list[Path], request: Request) -> Selection:
-        selection = self.survey(paths, request, also=[] if self.time is None else [str(self.time)])
-        table, columns, targets = selection.table, selection.columns, selection.required
-        dates = [each.name for each in columns if each.kind == "date" and each.reader != "clock"]
-        times = dates[:1] if self.time is None else [table.find(self.time, "data.time")]
-        # A date in one column and the time of day in another make one moment.
-        times += [each.name for each in columns if each.reader == "clock" and times and times[0] in dates][:1]
-        for index, column in enumerate(columns):
-            key = "data.time" if column.name in times else "data.target" if column.name in targets else None
-            if key and (not column.reader or (column.name in targets and column.kind == "date")):
-                raise Refused(f"{key}: {column.name} holds {column.kind} values, not numbers.")
-            if key and column.kind != "date":
-                columns[index] = replace(column, kind="boolean" if column.kind == "boolean" else "number")
-            elif column.kind in ("category", "text"):
-                columns[index] = replace(column, kind="words")  # which are not stored
-        inputs = [each.name for each in columns if each.kind in ("number", "boolean") and each.name not in times]
-        if not inputs or set(targets) & set(times):
-            raise Refused(f"{paths[0]} has no column of numbers to forecast, besides its time.")
-        used = {*times, *inputs}
-        known = [asdict(Column(each.name, each.kind, each.habit)) for each in columns if each.name in used]
-        roles = {"times": times, "inputs": inputs, "targets": targets or inputs, "columns": known}
-        return Selection(table, columns, times, selection.roles | roles)
+        selection = self.survey(paths, request, also=list(map(str, (*self.time, *(self.id or ()), *self.known))))
 
-    def _spans(self, size: int, holdout: Holdout) -> dict[str, tuple[int, int]]:
-        if not self.split_rows:
-            return holdout.in_order(size)
+        def find(wanted: list[int | str], key: str) -> list[str]:
+            return list(dict.fromkeys(selection.table.find(name, key) for name in wanted))
+
+        named = Named(
+            targets=selection.required,
+            times=find(self.time, "data.time"),
+            ids=None if self.id is None else find(self.id, "data.id"),
+            known=find(self.known, "data.known"),
+            inputs=[column.name for column in selection.columns if column.kind in ("number", "boolean")],
+        )
+        if both := set(named.targets) & {*named.times, *named.known}:
+            raise Refused(f"{both.pop()} is in data.target, so it cannot be in data.time or data.known.")
+        has_dates = any(column.kind == "date" for column in selection.columns)
+        columns = [as_stored(column, named, has_dates) for column in selection.columns]
+        return Selection(selection.table, columns, [], selection.roles | {"named": asdict(named)})
+
+    def _layout(self, store: Store, named: Named, paths: list[Path], options: Any, takes_words: bool) -> Layout:
+        key = [paths, "layout", options, self.frequency, takes_words]
+        found = cache.cached(
+            abridge(paths, 2),
+            key,
+            files.digest(paths),
+            lambda _: asdict(find_layout(store, named, self.frequency, takes_words)),
+        ).notes
+        return Layout(**found | {"frequency": Frequency(**found["frequency"])})
+
+    def _other_file(self, paths: Sequence[Path], encoder: SeriesEncoder, request: Request) -> Grid:
+        paths = list_files(paths)
+        store = self.store_like(paths, encoder.columns, [], encoder.headerless, request)
+        return cached_grid(store, encoder.layout, paths, [asdict(self), encoder.columns], request.notice)
+
+    def _spans(self, grid: Grid, ends: Steps, holdout: Holdout) -> dict[str, Span]:
+        """Every series gives up the same number of its last steps, so that series which end together split together."""
         holdout.refuse_folds()
-        if sum(self.split_rows) > size:
-            raise Refused(f"data.split_rows adds up to {sum(self.split_rows):,}, but there are {size:,} rows.")
-        spans = zip(("train", "val", "test"), pairwise([0, *accumulate(self.split_rows)]), strict=True)
-        return {name: span for name, span in spans if span[1] > span[0]}
+        lengths = ends - grid.starts
+        if self.split_rows:
+            train, val, test = self.split_rows
+            if train + val + test > lengths.max():
+                raise Refused(
+                    f"data.split_rows adds up to {train + val + test:,}, but there are {lengths.max():,} steps."
+                )
+            unused = lengths.max() - train - val - test
+            from_end = [lengths.max(), unused + val + test, unused + test, unused]
+        else:
+            held = [_steps_to_hold(lengths, share) for share in (holdout.val + holdout.test, holdout.test)]
+            from_end = [lengths.max(), *held, 0]
+        bounds = [np.maximum(ends - steps, grid.starts) for steps in from_end]
+        spans = {name: (bounds[place], bounds[place + 1]) for place, name in enumerate(("train", "val", "test"))}
+        return {name: span for name, span in spans.items() if name == "train" or (span[1] > span[0]).any()}
 
 
-def _in_time_order(
-    store: Store,
-    time_columns: Sequence[str],
-    inputs: Sequence[str],
-    paths: Sequence[Path],
-    options: Any,
-    request: Request,
-) -> cache.Entry:
-    """The inputs in order, with each gap filled from the value before it, and which of the values were measured."""
-    if store.dropped:
-        request.notice(f"Left out {store.dropped:,} rows of {paths[0].name}, which have no time.")
+def _all_steps(grid: Grid, encoder: SeriesEncoder) -> Split:
+    ends = _ends(grid, encoder)
+    scales = error_scales(grid, grid.places(encoder.target.columns), ends, encoder.target.season)
+    return WindowSplit(grid, encoder, (grid.starts, ends), scales, "train", grid.name)
 
-    def decode(writer: cache.Writer) -> dict[str, Any]:
-        parts = [np.concatenate(list(cache.in_pieces(store.values(name)))) for name in time_columns]
-        times = sum(parts[1:], parts[0]) if parts else np.arange(len(store), dtype=np.float64)
-        order = None if (times[1:] > times[:-1]).all() else np.argsort(times, kind="stable")
-        times = times if order is None else times[order]
-        repeats = int((times[1:] == times[:-1]).sum())
-        if repeats > len(times) / 100 + 1:  # a few come from clocks that are put back in autumn
+
+def _steps_to_hold(lengths: Steps, share: float) -> int:
+    """How many steps from the end of each series make up this share of all."""
+    wanted = round(int(lengths.sum()) * share)
+    return bisect.bisect_left(range(lengths.max()), wanted, key=lambda steps: np.minimum(lengths, steps).sum())
+
+
+def _ends(grid: Grid, encoder: SeriesEncoder) -> Steps:
+    """Where each series' past ends."""
+    return grid.measured_until(encoder.target.columns) if encoder.skips_blank_end else grid.stops
+
+
+def _can_read(store: Store, encoder: SeriesEncoder) -> bool:
+    stored = {(column.name, column.kind) for column in store.columns}
+    return encoder.layout.frequency.unit == "rows" and {(c.name, c.kind) for c in encoder.columns} <= stored
+
+
+def _refuse_what_cannot_be_forecast(grid: Grid, encoder: SeriesEncoder, origins: Steps) -> None:
+    lengths = origins - grid.starts
+    if not lengths.all():
+        raise Refused(
+            f"{grid.label(int(lengths.argmin()))} has no value of {abridge(encoder.target.columns)} to go on from."
+        )
+    if not encoder.target.own_scales and lengths.min() < encoder.context:
+        raise Refused(f"{grid.name} has {lengths.min():,} steps, but the model reads the last {encoder.context}.")
+    if encoder.known and encoder.known.columns:
+        given = (grid.measured_until(encoder.known.columns) - origins).clip(min=0)
+        if given.min() < encoder.horizon:
             raise Refused(
-                f"{paths[0]}: {repeats:,} rows repeat the {time_columns[0]} of another, so this is not one series. "
-                "Give each series a column of its own, or name the right column in data.time."
+                f"data.known: {grid.label(int(given.argmin()))} gives {given.min()} of the {encoder.horizon} steps "
+                f"ahead. Add a row for each, with the known columns filled and {abridge(encoder.target.columns)} blank."
             )
-        places, stride = [store.place(name) for name in inputs], max(1, 2**21 // len(store.columns))
-        last, gaps = np.full((1, len(places)), np.nan), np.zeros(len(places), bool)
-        for start in range(0, len(times), stride):
-            rows = np.s_[start : start + stride] if order is None else order[start : start + stride]
-            values = np.concatenate([last, store.arrays["numbers"][rows][:, places]])
-            known = ~np.isnan(values)
-            filled = values if known[1:].all() else _filled_from_above(values, known)
-            writer.append("filled", filled[1:].astype(np.float32))
-            writer.append("known", known[1:])
-            last, gaps = filled[-1:], gaps | ~known[1:].all(0)
-            cache.release(store.arrays.values())
-        return {"gaps": gaps.tolist(), "last_times": times[-200:].tolist()}
-
-    if not len(store):
-        raise Refused(f"No row of {abridge(paths, 2)} has a time.")
-    return cache.cached(abridge(paths, 2), [paths, "in time order", options], files.digest(paths), decode)
 
 
-def _filled_from_above(values: NDArray[np.float64], known: NDArray[np.bool_]) -> NDArray[np.float64]:
-    return np.take_along_axis(values, np.maximum.accumulate(known * np.arange(len(values))[:, None]), axis=0)
+def _describe(grid: Grid, encoder: SeriesEncoder) -> str:
+    layout, season = grid.layout, encoder.target.season
+    count = f"{len(grid):,} series by {' and '.join(layout.ids)}" if layout.ids else "One series"
+    spacing = f"in steps of {layout.frequency}" if layout.times else "in the order of the rows"
+    return f"{count}, {spacing}, with {f'a season of {season} steps' if season > 1 else 'no season'}."
 
 
-def _moments(values: NDArray[np.float32]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    sample = np.concatenate([piece[:: 1 + values.size // 4_000_000] for piece in cache.in_pieces(values)])
-    masked = np.ma.masked_invalid(sample.astype(np.float64))
-    return tuple(masked.mean(0).filled(0).tolist()), tuple(each or 1.0 for each in masked.std(0).filled(1).tolist())
+def _uses(store: Store, encoder: SeriesEncoder, known: list[str], request: Request) -> dict[str, str]:
+    layout = encoder.layout
+    by_use = {
+        "input": [*layout.numbers, *layout.categories],
+        "known": known,
+        "target": encoder.target.columns,
+        "id": layout.ids,
+        "time": layout.times,
+    }
+    uses = {name: use for use, names in by_use.items() for name in names}
+    wordy = [name for name, words in store.vocabularies.items() if name not in uses and len(words) > MOST_WORDS]
+    if wordy and encoder.arguments:
+        request.notice(f"Left out {abridge(wordy)}: a column of words is an input only up to {MOST_WORDS} values.")
+    return uses

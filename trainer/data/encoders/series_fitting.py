@@ -1,0 +1,131 @@
+"""Fit a `SeriesEncoder` to the training part of a grid."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainer.data.encoders import calendar
+from trainer.data.encoders.series import SeriesEncoder
+from trainer.data.encoders.series_statistics import Scales, find_season, independent_series, moments, typical
+from trainer.data.readers.series.grid import Grid, Steps
+from trainer.data.readers.table.columns import Column
+from trainer.data.readers.table.store import Store
+from trainer.errors import Refused
+from trainer.schema import Field
+
+_LONGEST_DEFAULT_HORIZON, _LONGEST_DEFAULT_CONTEXT = 96, 336
+_MOST_STEPS = 20_000  # in a context or a horizon
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the config and the model ask for. None is left to the data."""
+
+    targets: list[str]
+    known: list[str]
+    arguments: list[str]
+    context: int | None
+    horizon: int | None
+    season: int | None
+
+    def are_met_by(self, encoder: SeriesEncoder) -> bool:
+        sizes = ((self.context, encoder.context), (self.horizon, encoder.horizon), (self.season, encoder.target.season))
+        known = encoder.known.columns if encoder.known else ()
+        return (
+            list(encoder.target.columns) == self.targets
+            and list(known) == encoder.layout.columns_of(self.known)
+            and bool(encoder.arguments) == bool(self.arguments)
+            and all(wished in (None, size) for wished, size in sizes)
+        )
+
+
+def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps]], wishes: Wishes) -> SeriesEncoder:
+    layout, stops = grid.layout, spans["train"][1]
+    season = wishes.season or layout.frequency.natural_season() or _found_season(grid, wishes.targets, stops)
+    horizon = wishes.horizon or _default_horizon(grid, spans, wishes)
+    context = wishes.context or _default_context(grid, stops, horizon, season, bool(wishes.arguments))
+    _refuse_huge_windows(context, horizon)
+    if wishes.season and wishes.season > context:
+        raise Refused(f"data.season={season} is longer than the {context} steps that are read. Raise data.context.")
+    used = {*layout.times, *layout.ids, *layout.numbers, *layout.categories}
+    mean, spread = moments(grid, stops)
+
+    def window(length: int, columns: list[str]) -> Field:
+        field = Field(("time", "features"), (length, len(columns)), "float32", columns=tuple(columns))
+        if len(grid) > 1 or wishes.arguments:
+            return replace(field, mean=(0.0,) * len(columns), scale=(1.0,) * len(columns), own_scales=True)
+        places = grid.places(columns)
+        return replace(field, mean=tuple(mean[places].tolist()), scale=tuple(spread[places].tolist()))
+
+    encoder = SeriesEncoder(
+        input=window(context, layout.columns),
+        target=replace(window(horizon, wishes.targets), season=season if season <= context else 1),
+        layout=layout,
+        columns=[Column(column.name, column.kind, column.habit) for column in store.columns if column.name in used],
+        headerless=store.headerless,
+        skips_blank_end=True,
+    )
+    if not wishes.arguments:
+        return encoder
+
+    def described(length: int, columns: list[str]) -> Field:
+        """Raw values, beside the mean of each column and how much it varies within a series."""
+        places = grid.places(columns)
+        within = Scales.of(grid, places, stops, 1).spread.T if columns else np.zeros(0)
+        scale = tuple(typical(spreads, float(spread[place])) for spreads, place in zip(within, places, strict=True))
+        return replace(window(length, columns), mean=tuple(mean[places].tolist()), scale=scale)
+
+    known = layout.columns_of(wishes.known)
+    others = described(context, [name for name in layout.columns if name not in (*wishes.targets, *known)])
+    scales = Scales.of(grid, grid.places(wishes.targets), stops, 1)
+    level = typical(scales.level, 1.0)
+    change = level * typical(scales.change / np.where(scales.level > 0, scales.level, np.nan), 1.0)
+    past = replace(
+        window(context, [wishes.targets[0] if len(wishes.targets) == 1 else "target", *others.columns]),
+        mean=(level, *others.mean),
+        scale=(change, *others.scale),
+    )
+    cycles, step_cycles = calendar.cycles_for(layout.frequency.seconds, int((stops - grid.starts).max()))
+    step_cycles = step_cycles if "known" in wishes.arguments else []
+    width = len(known) + calendar.width(step_cycles)
+    unrelated = independent_series(grid, grid.places(wishes.targets), stops, lag=season if season > 1 else horizon)
+    lacking = {"known": not width, "calendar": not cycles}
+    return replace(
+        encoder,
+        input=past,
+        target=replace(encoder.target, shape=(horizon, 1), mean=(0.0,), scale=(1.0,)),
+        arguments=[name for name in wishes.arguments if not lacking.get(name)],
+        known=replace(described(context + horizon, known), shape=(context + horizon, width)) if width else None,
+        cycles=cycles,
+        step_cycles=step_cycles,
+        series=grid.keys(),
+        independent_horizons=round(unrelated * float((stops - grid.starts).mean()) / horizon, 1),
+    )
+
+
+def _found_season(grid: Grid, targets: list[str], stops: Steps) -> int:
+    is_yearly = grid.layout.frequency.unit == "months" and grid.layout.frequency.count >= 12
+    return 1 if is_yearly else find_season(grid, grid.places(targets), stops)
+
+
+def _default_horizon(grid: Grid, spans: Mapping[str, tuple[Steps, Steps]], wishes: Wishes) -> int:
+    """As far as the file gives the known columns, or else a twelfth of a series."""
+    ends = grid.measured_until(wishes.targets)
+    if wishes.known and (given := int((grid.measured_until(grid.layout.columns_of(wishes.known)) - ends).min())) > 0:
+        return given
+    shortest = min(int((stops - starts).max()) for starts, stops in spans.values())
+    return max(1, min(_LONGEST_DEFAULT_HORIZON, int(np.median(ends - grid.starts)) // 12, shortest))
+
+
+def _default_context(grid: Grid, stops: Steps, horizon: int, season: int, may_be_short: bool) -> int:
+    """A model that is told which steps are real can read further back than a series goes."""
+    if may_be_short:
+        return max(min(max(7 * horizon // 2, 5 * season, 24), _LONGEST_DEFAULT_CONTEXT), 2 * season, horizon)
+    return max(1, min(max(7 * horizon // 2, 24), (int((stops - grid.starts).max()) - horizon) // 3))
+
+
+def _refuse_huge_windows(context: int, horizon: int) -> None:
+    for key, steps in (("horizon", horizon), ("context", context)):
+        if steps > _MOST_STEPS:
+            raise Refused(f"data.{key}={steps} is too long: the most is {_MOST_STEPS:,} steps.")

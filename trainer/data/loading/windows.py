@@ -1,0 +1,102 @@
+"""A split of series: every window whose horizon lies in the split. Its context may reach back into earlier splits."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainer.data import cache
+from trainer.data.batch import Batch, Padded, floats_as
+from trainer.data.encoders.series import SeriesEncoder, Windows
+from trainer.data.encoders.series_statistics import ranges
+from trainer.data.loading.gathered import GatheredSplit
+from trainer.data.loading.order import Keys, Rows
+from trainer.data.readers.series.grid import Grid, Steps
+from trainer.data.source import Epoch
+from trainer.errors import Refused
+
+Span = tuple[Steps, Steps]  # for each series, where the split starts and stops
+# Neighbouring windows are so alike that scoring more would add time and no precision.
+_MOST_WINDOWS = {"val": 5_000, "test": 50_000}
+
+
+class WindowSplit(GatheredSplit):
+    """Samples are numbered by their origin, which is their horizon's first step, and then by their target column."""
+
+    def __init__(
+        self, grid: Grid, encoder: SeriesEncoder, span: Span, scales: NDArray[np.float32], split: str, name: str
+    ) -> None:
+        self.grid, self.encoder, self.stops, self.scales = grid, encoder, span[1], scales
+        self.targets = grid.places(encoder.target.columns)
+        origins = ranges(*self._bounds_of_origins(span, split == "train"))
+        self.has_gaps = any(grid.has_gaps[place] for place in self.targets)
+        self.is_masked = self.has_gaps or bool((origins + encoder.horizon > self._stops_at(origins)).any())
+        samples = self._samples(origins, _MOST_WINDOWS.get(split))
+        if not len(samples):
+            raise Refused(
+                f"{name} has {(span[1] - span[0]).max():,} steps{' at most' * (len(grid) > 1)}, too few with a value "
+                f"for data.context={encoder.context} and data.horizon={encoder.horizon}."
+            )
+        width = sum(field.numel or 0 for field in (*encoder.schema.inputs.values(), encoder.target))
+        super().__init__(samples, [grid.filled, grid.observed], width)
+
+    def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
+        origins, targets = np.divmod(rows.astype(np.int64), self.encoder.samples_per_origin)
+        inputs = floats_as(epoch.dtype, self.encoder.encode(Windows(self.grid, origins, targets)))
+        steps, stops = origins[:, None] + np.arange(self.encoder.horizon), self._stops_at(origins)[:, None]
+        places = self.targets[targets, None, None] if self.encoder.arguments else self.targets
+        cells = np.minimum(steps, stops - 1)[..., None] * self.grid.filled.shape[1] + places
+        target: Any = torch.from_numpy(self.grid.filled.take(cells)).to(epoch.dtype)
+        if self.is_masked:  # what was never measured, or belongs to a later split, is not scored
+            is_scored = torch.from_numpy(self.grid.observed.take(cells) & (steps < stops)[..., None])
+            target = Padded(target.where(is_scored, 0), is_scored)
+        return list(inputs.values()) if isinstance(inputs, dict) else [inputs], target
+
+    def batches(self, chunk: list[Keys], epoch: Epoch) -> list[Batch]:
+        batches = super().batches(chunk, epoch)
+        for keys, batch in zip(chunk, batches, strict=True):
+            if batch.size:
+                origins, targets = np.divmod(self.rows[keys.own], self.encoder.samples_per_origin)
+                series = self.grid.series_at(origins)
+                scales = self.scales[series, targets, None] if self.encoder.arguments else self.scales[series]
+                batch.error_scales = torch.from_numpy(scales).to(epoch.dtype)
+        return batches
+
+    def _stops_at(self, origins: Steps) -> Steps:
+        return self.stops[self.grid.series_at(origins)]
+
+    def _bounds_of_origins(self, span: Span, trains: bool) -> Span:
+        """Scoring takes whole horizons, or the one that starts a split which is too short for any."""
+        (starts, stops), context, horizon = span, self.encoder.context, self.encoder.horizon
+        lengths = stops - self.grid.starts
+        if not self.encoder.arguments:
+            history = context if trains or len(self.grid) == 1 else np.minimum(context, lengths // 2)
+        else:  # the model is told which steps are real, so a part of a context will do
+            history = np.minimum(max(self.encoder.target.season, context // 5), lengths // 2)
+        is_held_out = self.encoder.target.own_scales and not trains
+        first = np.where(is_held_out & (starts > self.grid.starts), starts, self.grid.starts + np.maximum(history, 1))
+        first = np.maximum(first, starts)
+        if trains:
+            return first, stops if self.encoder.arguments else stops - horizon + 1
+        return first, np.minimum(np.maximum(stops - horizon, first) + 1, stops)
+
+    def _samples(self, origins: Steps, most: int | None) -> Rows:
+        encoder, count = self.encoder, self.encoder.samples_per_origin
+        if encoder.arguments and most and len(origins) * count > most:
+            chosen = np.random.default_rng(0).choice(len(origins), max(1, most // count), replace=False)
+            origins = origins[np.sort(chosen)]
+        number_type = np.int32 if self.grid.stops[-1] * count < 2**31 else np.int64
+        samples: Rows = np.add.outer(origins * count, np.arange(count), dtype=number_type, casting="unsafe")
+        if not (self.has_gaps and encoder.skips_blank_end):
+            return samples.ravel()
+        # A window needs a value before its origin, and one within its horizon.
+        ends = np.minimum(origins + encoder.horizon, self._stops_at(origins))
+        is_useful = np.empty((len(origins), len(self.targets)), bool)
+        for column, place in enumerate(self.targets):
+            measured = np.concatenate([[0], np.cumsum(self.grid.observed[:, place])])
+            is_useful[:, column] = (measured[ends] > measured[origins]) & ~np.isnan(
+                self.grid.filled[origins - 1, place]
+            )
+            cache.release([self.grid.filled, self.grid.observed])
+        return samples[is_useful if encoder.arguments else is_useful.any(1, keepdims=True)]
