@@ -165,13 +165,13 @@ class Jobs:
             try:
                 states = [state for state in self.states() if state.job.partition("_")[0] == job]
             except Failed as error:  # the controller may be restarting, which harms no job
-                states, news = None, str(error)
+                news = str(error)
             else:
                 news = _summarise(job, states)
-            if states is not None and all(state.has_ended for state in states):
-                logs.show_new_lines(show)
-                show(news)
-                return max((state.exit_status for state in states), default=1)
+                if all(state.has_ended for state in states):
+                    logs.show_new_lines(show)
+                    show(news)
+                    return max((state.exit_status for state in states), default=1)
             if news != summary:
                 show(summary := news)
             # The controller serves the whole cluster, so it is asked ever less often.

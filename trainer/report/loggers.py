@@ -4,7 +4,6 @@ Each logger has a process of its own, so that it cannot crash the run, stall it,
 """
 
 import multiprocessing
-import signal
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -14,9 +13,10 @@ from trainer.config.draft import flatten
 from trainer.config.imports import expose_user_code
 from trainer.config.saved import to_values
 from trainer.engine.events import Observer, Overview
-from trainer.processes import describe_exit, die_with_parent, exit_now
+from trainer.processes import START_METHOD, describe_exit, die_with_parent, exit_now
 from trainer.report.services import SERVICES, Logger
-from trainer.signals import STOP_SIGNALS
+from trainer.shutdown import clean_up, forget_parent
+from trainer.signals import ignore_signals
 from trainer.store.metrics_log import Row
 from trainer.store.result import Result
 
@@ -72,7 +72,7 @@ class WithLoggers(Observer):
 
 class _Feed:
     def __init__(self, chosen: str | Component, overview: Overview) -> None:
-        context = multiprocessing.get_context("fork")
+        context: Any = multiprocessing.get_context(START_METHOD)
         self.name = chosen if isinstance(chosen, str) else chosen.name
         self.queue: Any = context.Queue()
         self.queue.cancel_join_thread()  # or rows that a dead logger never read would keep this process from ending
@@ -86,8 +86,9 @@ class _Feed:
 
 def _serve(chosen: str | Component, overview: Overview, queue: Any, failure: Connection) -> None:
     die_with_parent()
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals()
+    if START_METHOD == "fork":
+        forget_parent()
     try:
         if isinstance(chosen, Component):
             expose_user_code(overview.config)
@@ -99,4 +100,5 @@ def _serve(chosen: str | Component, overview: Overview, queue: Any, failure: Con
     except Exception as error:
         failure.send(f"{type(error).__name__}: {error}"[:500])
         exit_now(1)
+    clean_up(hurried=True)
     exit_now(0)
