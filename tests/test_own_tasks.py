@@ -69,7 +69,7 @@ def test_each_named_term_is_divided_by_its_own_count(cli, cut):
     assert (run.losses, run.rows[-1]["val/loss"]) == (pytest.approx(losses), pytest.approx(loss(model(x), y).item()))
     logged = [[row[f"train/{name}"] for name in ("labels", "first", "mean_score")] for row in run.rows]
     logged.append([run.rows[-1][f"val/{name}"] for name in ("labels", "first", "mean_score")])
-    torch.testing.assert_close(torch.tensor(logged), torch.tensor(terms))
+    torch.testing.assert_close(torch.tensor(logged), torch.stack(list(map(torch.stack, terms))))
     assert_trained_as(run, model)
 
 
