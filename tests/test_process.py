@@ -2,11 +2,14 @@
 
 import gzip
 import os
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
 import psutil
 import pytest
+from harness import Sweep
 
 from trainer import processes
 
@@ -98,3 +101,13 @@ def test_cores_and_memory_follow_the_cgroup(case, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert (processes.cores(), processes.available_memory()) == expected
+
+
+def test_trials_and_loggers_start_without_a_fork_as_on_macos(cli):
+    options = "sweep config=blobs.yaml train.epochs=1 optim.lr=0.1,0.2 sweep.trials=1 train.log_every=50"
+    options += " loggers=[{_target_:host.Logger}]"
+    start = "import trainer.processes as p; p.START_METHOD = 'spawn'; from trainer.cli.main import run; run()"
+    subprocess.run([sys.executable, "-P", "-c", start, *options.split(), "run.dir=spawned"], check=True)
+    assert Path("logged.txt").read_text() == "13"
+    cli(options, "run.dir=forked")
+    assert Sweep("spawned").rows == Sweep("forked").rows and Path("logged.txt").read_text() == "1313"

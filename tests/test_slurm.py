@@ -7,7 +7,7 @@ from pathlib import Path
 
 import cluster
 import pytest
-from harness import Run, assert_equal_runs, wait_for
+from harness import Run, Sweep, assert_equal_runs, wait_for
 
 HELD = "config=blobs.yaml model._target_=host.Held model.dropout=0.2 runner.threads=1"
 
@@ -93,6 +93,22 @@ def test_a_cancelled_job_on_two_nodes_saves_and_resume_submits_it_again(cli, slu
     cli("resume run")
     assert job_of("run") != first and Run("run").result["hardware"]["replicas"] == 2
     assert_equal_runs(Run("run"), cli.fit("whole", HELD, "runner.replicas=2"))
+
+
+def test_a_sweeps_jobs_share_its_trials_and_a_requeued_one_goes_on(cli, slurm):
+    sweep = f"sweep {HELD} optim.lr=0.003,0.01,0.1 sweep.parallel=2 sweep.heartbeat=1"
+    cli(sweep, "run.dir=whole")
+    hold_at(5)
+    terminal = cli.start(sweep, "launcher=slurm run.dir=sweep")
+    terminal.until(lambda: len(list(Path("sweep").glob("trials/*/result.json"))) == 2)
+    job = job_of("sweep")
+    assert slurm("squeue --noheader --format=%T").split() == ["RUNNING"] * 2
+    slurm(f"scancel --signal=TERM {job}_1")
+    let_go_once_signalled()
+    start_again_now(slurm, f"{job}_1")
+    terminal.wait(0)
+    assert Sweep("sweep").rows == Sweep("whole").rows and Run("sweep").result["status"] == "finished"
+    assert terminal.out.count("Repeat the best with") == 1
 
 
 def test_refusals_reach_the_terminal(cli, slurm):

@@ -7,12 +7,11 @@ import hashlib
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote
+
+from trainer.concealment import conceal_urls, without_hidden_parts
 
 # In the environment, so that child processes and Slurm jobs know the URLs too and no file holds their secrets.
 _VARIABLE = "TRAINER_URL_{}"
-_PASSWORD = re.compile(r"(://[^:/@]*):([^/]*)(?=@)")
-_QUERY = re.compile(r"\?[\w.%-]+=.*?(?=::|$)")  # any other question mark is part of a glob
 
 
 def is_url(text: object) -> bool:
@@ -45,7 +44,7 @@ def to_path(location: str | os.PathLike[str]) -> Path:
 
 def local_path(url: str) -> Path:
     """Where the copy of a URL belongs. It keeps the URL's last name, or all of a glob. Nothing is fetched."""
-    url = url if _QUERY.search(url) else re.sub(r"(?<=[^/:])/+$", "", url)
+    url = re.sub(r"^([^?]*[^/:?])/+$", r"\1", url)  # a folder is the same with and without a last slash
     key = hashlib.sha256(url.encode()).hexdigest()[:24]
     os.environ[_VARIABLE.format(key)] = url
     return copies_folder().joinpath(key, *_last_names(url))
@@ -75,15 +74,8 @@ def with_urls(text: str) -> str:
 
 
 def public(url: str) -> str:
-    return _QUERY.sub("", _PASSWORD.sub(r"\1", url))
-
-
-def scrubbed(text: str, url: str) -> str:
-    """A library's message without the password or the query that it may quote."""
-    secrets = [*(match[2] for match in _PASSWORD.finditer(url)), *(query[1:] for query in _QUERY.findall(url))]
-    for secret in filter(None, [*secrets, *map(unquote, secrets)]):
-        text = text.replace(secret, "***")
-    return re.sub(r"\?[\w.%-]+=[^\s'\"]*", "", text)
+    """The URL without its password and its query."""
+    return without_hidden_parts(conceal_urls(url))
 
 
 def _last_names(url: str) -> list[str]:

@@ -103,3 +103,14 @@ class Endless(sets.Points):
             Path("crawling").touch()
             time.sleep(0.03)
         return super().__getitem__(index)
+
+
+class Logger:
+    def open(self, *_):
+        Logger.file = open("logged.txt", "a")  # noqa: SIM115
+
+    def log(self, step, metrics):
+        self.file.write(str(step))
+
+    def close(self, result):
+        pass

@@ -12,13 +12,14 @@ from trainer.config.project import Project
 from trainer.config.settings import Config, LauncherConfig
 from trainer.config.validate import validate
 from trainer.errors import Refused
-from trainer.launch.slurm import Jobs, Submission, require_slurm
+from trainer.launch.slurm import Jobs, Submission, require_slurm, seconds_to_save
 from trainer.output import survive_closed_output
 from trainer.remote.copies import fetch, is_not_checkpoint
 from trainer.report.text import command, harmless, short
 from trainer.signals import Interrupted
 from trainer.store.folder import RunFolder, is_sweep, new_folder, refuse_if_taken
 from trainer.sweep.plan import Plan
+from trainer.sweep.record import load_plan
 
 _USUAL_WORKERS = 16
 
@@ -40,7 +41,7 @@ def submit_fit(arguments: Arguments, config: Config, project: Project) -> int:
 
 def submit_sweep(arguments: Arguments, plan: Plan) -> int:
     launcher = plan.first.launcher
-    _refuse_sweep_on_nodes(launcher)
+    _check_sweep(plan, launcher)
     folder = _folder_for(plan.first)
     jobs, words = Jobs(folder), ["sweep", *arguments.words, *_continuing(folder)]
     jobs.submit(words, launcher, Submission(plan.project, _workers(plan, folder)))
@@ -70,8 +71,9 @@ def resume_on_slurm(arguments: Arguments, folder: Path) -> int | None:
     words = [word for word in arguments.words if is_override(word) and not _is_for_launcher(parse(word))]
     words = ["resume", _location(folder), *words]
     if is_sweep(fetch(folder, is_not_checkpoint)):
-        _refuse_sweep_on_nodes(launcher)
-        jobs.submit(words, launcher, Submission(workers=_workers(Plan.load(folder, others), folder)))
+        plan = load_plan(folder, others)
+        _check_sweep(plan, launcher)
+        jobs.submit(words, launcher, Submission(workers=_workers(plan, folder)))
     else:
         jobs.submit(words, launcher, Submission(), _replicas(RunFolder(folder).open_config(others)))
     return _follow(jobs, launcher.wait)
@@ -112,12 +114,16 @@ def _replicas(config: Config) -> int:
 
 def _workers(plan: Plan, folder: Path) -> int:
     """A URL has one writer, so a sweep there is a single job, which runs its trials as one machine would."""
-    return 0
+    if urls.copy_of(folder):
+        return 0
+    return min(plan.settings, _USUAL_WORKERS if plan.options.parallel == "auto" else plan.options.parallel)
 
 
-def _refuse_sweep_on_nodes(launcher: LauncherConfig) -> None:
+def _check_sweep(plan: Plan, launcher: LauncherConfig) -> None:
     if launcher.nodes > 1:
         raise Refused("launcher.nodes: a trial runs on one node. sweep.parallel sets how many jobs run at once.")
+    if launcher.time and (plan.options.time_limit or 0) > launcher.time - seconds_to_save(launcher):
+        raise Refused("sweep.time_limit would never be reached: it starts again with each job. Raise launcher.time.")
 
 
 def _follow(jobs: Jobs, waits: bool) -> int:

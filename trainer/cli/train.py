@@ -22,7 +22,7 @@ from trainer.sweep.record import load_plan
 
 def run_fit(arguments: Arguments) -> int:
     submission = Submission.received()
-    project = (submission and submission.project) or Project.of(arguments.overrides)
+    project = submission.project if submission and submission.project else Project.of(arguments.overrides)
     config, notices = arguments.config(project)
     if not submission and submit.wants_slurm(config.launcher):
         return submit.submit_fit(arguments, config, project)
@@ -45,18 +45,18 @@ def run_resume(arguments: Arguments) -> int:
         if not under_torchrun():  # where the ranks meet first, so that all of them hear of a refusal
             mirror.wait_until_ready()
         if is_sweep(folder) and not under_torchrun():
-            return _sweep(load_plan(folder, arguments.overrides), mirror)
+            return _sweep(load_plan(folder, arguments.overrides), mirror, submission)
         return _fit(lambda: RunFolder(folder).open_config(arguments.overrides), mirror)
 
 
 def run_sweep(arguments: Arguments) -> int:
     arguments.at_most(0)
     submission = Submission.received()
-    plan = Plan.of(arguments.overrides)
+    plan = Plan.of(arguments.overrides, submission.project if submission else None)
     if not submission and submit.wants_slurm(plan.first.launcher):
         return submit.submit_sweep(arguments, plan)
     with Mirror(plan.first.run.dir, plan.first.run.resume or bool(plan.options.storage), pauses=True) as mirror:
-        return _sweep(plan, mirror)
+        return _sweep(plan, mirror, submission)
 
 
 def _fit(read_config: Callable[[], Config], mirror: Mirror, notices: Sequence[str] = ()) -> int:
@@ -76,7 +76,8 @@ def _fit(read_config: Callable[[], Config], mirror: Mirror, notices: Sequence[st
     return 128 + result.signal if result.signal else 0
 
 
-def _sweep(plan: Plan, mirror: Mirror) -> int:
+def _sweep(plan: Plan, mirror: Mirror, submission: Submission | None) -> int:
+    plan.is_array_job = bool(submission and submission.workers)
     survive_closed_output()
     with importing():
         from trainer.sweep.run import run

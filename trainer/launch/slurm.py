@@ -181,7 +181,7 @@ class Jobs:
 
     def _own_options(self, launcher: LauncherConfig, workers: int) -> list[str]:
         """Those that following and requeueing depend on. They come last, so they count."""
-        warning = math.ceil(min(_MOST_SECONDS_TO_SAVE, (launcher.time or math.inf) / 4))
+        warning = seconds_to_save(launcher)
         log = f"{str(self.files).replace('%', '%%')}/slurm-{'%A_%a' if workers else '%j'}.log"
         options = [f"--job-name={self.name}", f"--output={log}", f"--error={log}", f"--signal=B:USR1@{warning}"]
         options += [f"--array=0-{workers - 1}"] if workers else []
@@ -210,6 +210,11 @@ class _Logs:
 def require_slurm() -> None:
     if not shutil.which("sbatch"):
         raise Refused("launcher=slurm needs Slurm's `sbatch`, which is not on this machine's PATH.")
+
+
+def seconds_to_save(launcher: LauncherConfig) -> int:
+    """How long before its time is up a job is asked to pause."""
+    return math.ceil(min(_MOST_SECONDS_TO_SAVE, (launcher.time or math.inf) / 4))
 
 
 def _resources(launcher: LauncherConfig) -> list[str]:

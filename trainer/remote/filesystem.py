@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import fsspec  # type: ignore[import-untyped]
 
-from trainer import urls
+from trainer import concealment, urls
 from trainer.errors import Refused
 
 T = TypeVar("T")
@@ -40,6 +40,8 @@ class Remote:
 
     def __init__(self, url: str) -> None:
         self.url, self.name = url, urls.public(url)
+        for secret in concealment.url_secrets(url):
+            concealment.remember(secret)
         if re.search(r"(^|::)reference(://|::)", url):  # its templates could run the code of a stranger's run
             raise Refused(f"{self.name}: reference:// is not supported.")
         with self._asking("open"):
@@ -138,7 +140,7 @@ class Remote:
             with suppress(Exception):
                 if not self.is_object_store:
                     self.filesystem.clear_instance_cache()  # so that the next attempt connects anew
-            reason = urls.scrubbed(str(error).partition("\n")[0] or type(error).__name__, self.url).rstrip(".")
+            reason = concealment.conceal(str(error).partition("\n")[0] or type(error).__name__).rstrip(".")
             raise StoreError(f"Cannot {action} {self.name}: {reason}.") from None
 
 

@@ -33,6 +33,7 @@ class Plan:
     start: Draft | None = None  # stands for the config file, where only what that composed to was stored
     config_format: int = FORMAT  # of the release that began the sweep, whose behaviour later trials keep
     is_stored: bool = False  # read from the sweep's folder, and not given by a command
+    is_array_job: bool = False  # one of the Slurm jobs that share the sweep's folder and the study in it
 
     def __post_init__(self) -> None:
         self.first_setting = {dimension.key: dimension.at(0) for dimension in self.space}
@@ -52,9 +53,9 @@ class Plan:
             raise Refused(f"This sweep has {self.settings * len(self.repeats):,} trials; the limit is {MAX_TRIALS:,}.")
 
     @classmethod
-    def of(cls, overrides: Sequence[Override]) -> "Plan":
+    def of(cls, overrides: Sequence[Override], project: Project | None = None) -> "Plan":
         single = [override for override in overrides if not isinstance(override.value, Swept)]
-        project = replace(Project.of(single), is_sweep=True)
+        project = replace(project or Project.of(single), is_sweep=True)
         space, urls = conceal_choices(dimensions(overrides, project))
         swept = {dimension.key: dimension for dimension in space}
         fixed = [override for override in single if override.key != "config" and override.key not in swept]
@@ -67,6 +68,11 @@ class Plan:
         for dimension in space:
             plan._check_values(dimension)
         return plan
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes may be running this sweep's trials too."""
+        return self.options.storage is not None or self.is_array_job
 
     def config(self, setting: Setting, folder: Path | None = None) -> Config:
         """The config of a trial. Its `folder` is what `${hydra:runtime.output_dir}` stands for."""

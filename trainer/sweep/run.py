@@ -37,7 +37,7 @@ def run(plan: Plan) -> Result:
         try:
             with disk.writing(folder):
                 name = f"{plan.options.name or plan.first.run.name}-{study_id}"
-                study = Study(plan, database or open_journal(folder), name, findings.higher_is_better)
+                study = Study(plan, database or open_journal(folder, plan.is_shared), name, findings.higher_is_better)
                 _refuse_fewer_trials(plan, study)
                 save_plan(plan, folder, identity.to_json(), study_id)
                 Result(folder).write()
@@ -45,6 +45,8 @@ def run(plan: Plan) -> Result:
                 with stop_requests() as stop:
                     Scheduler(plan, folder, study, identity, slots, display).run(stop)
                     result = Result(folder, seconds=time.monotonic() - began, signal=stop.signal)
+                    if plan.is_array_job and study.others_are_working():
+                        return result  # the last job to end ranks the trials
                     return _conclude(plan, result, study, findings.higher_is_better, display)
         except TrainerError:
             raise
@@ -54,11 +56,13 @@ def run(plan: Plan) -> Result:
 
 def _claim_folder(plan: Plan, held: ExitStack) -> Path:
     folder = plan.first.run.dir or new_folder(plan.first.run.name)
-    is_shared = plan.options.storage is not None
-    if not is_shared:  # machines that share a database may share the folder too
+    if not plan.is_shared:  # machines that share a study may share the folder too
         held.enter_context(locked(folder))
-    if not (is_sweep(folder) and (plan.first.run.resume or is_shared)):
+    try:
         refuse_if_taken(folder)
+    except Refused:  # asked in this order, since another machine may be beginning the sweep at this moment
+        if not (is_sweep(folder) and (plan.first.run.resume or plan.is_shared)):
+            raise
     return folder
 
 

@@ -39,7 +39,7 @@ class Scheduler:
                 pausing = bool(stop.signal) or time.monotonic() >= deadline
                 if not pausing:
                     self._fill_slots()
-                if not self.running and (pausing or not self.study.others_are_working()):
+                if not self.running and (pausing or not self.study.should_stand_by()):
                     return
                 wait([trial.child.connection for trial in self.running], timeout=0.25)
                 for trial in list(self.running):

@@ -21,7 +21,10 @@ def divide_machine(plan: Plan, findings: Findings) -> list[RunnerConfig]:
     starts = range(0, len(machine.indices) - replicas + 1, replicas)
     gpu_sets = [machine.indices[start : start + replicas] for start in starts]
     threads = 1 if asked.threads == "auto" else asked.threads
-    if options.parallel != "auto":
+    if plan.is_array_job:  # `sweep.parallel` counts the jobs, and each has the resources that a trial was to get
+        count = len(gpu_sets) * options.per_gpu or 1
+        threads = max(1, cores() // (count * replicas))
+    elif options.parallel != "auto":
         count = options.parallel
         threads = max(1, cores() // (count * replicas))
     else:

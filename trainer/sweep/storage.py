@@ -26,16 +26,21 @@ def without_secrets(url: str) -> str:
     return f"{address}?{'&'.join(options)}" if options else address
 
 
-def open_journal(folder: Path) -> "BaseStorage":
+def open_journal(folder: Path, is_shared: bool = False) -> "BaseStorage":
     from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 
-    # The caller holds the folder, so a lock file or half a line was left by a kill or a full disk.
     journal = str(folder / "study.log")
-    Path(f"{journal}.lock").unlink(missing_ok=True)
-    with open(journal, "a+b") as file:
-        file.seek(0)
-        file.truncate(file.read().rfind(b"\n") + 1)
-    return JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal)))
+    lock = JournalFileOpenLock(journal)
+    if not is_shared:  # the caller holds the folder, so a lock file was left by a kill
+        Path(f"{journal}.lock").unlink(missing_ok=True)
+    lock.acquire()
+    try:
+        with open(journal, "a+b") as file:  # half a line was left by a kill or a full disk
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)
+    finally:
+        lock.release()
+    return JournalStorage(JournalFileBackend(journal, lock))
 
 
 def open_database(url: str) -> "BaseStorage":

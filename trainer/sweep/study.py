@@ -51,7 +51,7 @@ class Study:
         warnings.filterwarnings("ignore", module="optuna")
         warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
         self.plan = plan
-        self.is_shared = plan.options.storage is not None
+        self.is_shared = plan.is_shared
         self.storage = storage
         self.optuna = optuna.create_study(
             storage=self.storage,
@@ -65,6 +65,7 @@ class Study:
         self.last_heartbeat = -math.inf
         # Each worker's last heartbeat, and when this machine first saw it.
         self.heartbeats_seen: dict[str | None, tuple[Any, float]] = {}
+        self.seen_alive: set[str | None] = set()
         self.heartbeat()
 
     def claim(self) -> Candidate | None:
@@ -79,8 +80,17 @@ class Study:
         # Two machines may ask for the last one at once. The spare waits, unowned, for sweep.trials to be raised.
         return self._take(number, contested=False) if number < self.plan.settings else None
 
+    def should_stand_by(self) -> bool:
+        """Whether an idle worker waits for the others, in case one dies.
+
+        A Slurm job gives up its node once it has seen them alive, since Slurm restarts those that are cut off.
+        """
+        workers = {frozen.user_attrs.get("worker") for frozen in self._unfinished_elsewhere()}
+        return bool(workers - self.seen_alive if self.plan.is_array_job else workers)
+
     def others_are_working(self) -> bool:
-        return bool(self._unfinished_elsewhere())
+        workers = {frozen.user_attrs.get("worker") for frozen in self._unfinished_elsewhere()}
+        return any(self.optuna.user_attrs.get(f"worker {worker}") != "left" for worker in workers)
 
     def should_prune(self, candidate: Candidate, step: int, value: float) -> bool:
         trial = self.held[candidate.number]
@@ -131,6 +141,8 @@ class Study:
         if not self.is_shared or beat == "left":
             return True
         if worker not in self.heartbeats_seen or self.heartbeats_seen[worker][0] != beat:
+            if worker in self.heartbeats_seen:
+                self.seen_alive.add(worker)
             self.heartbeats_seen[worker] = beat, time.monotonic()
         interval = beat[1] if beat else self.plan.options.heartbeat
         return time.monotonic() - self.heartbeats_seen[worker][1] > _MISSED_HEARTBEATS * interval
