@@ -13,8 +13,10 @@ from pathlib import Path
 import object_store
 import pytest
 import samples
+import torch
 from harness import Run, Sweep, assert_equal_runs, wait_for
 
+import trainer
 from trainer import urls
 from trainer.remote.snapshot import Snapshot
 
@@ -130,6 +132,13 @@ def test_every_verb_takes_a_runs_url(cli):
     cli(f"predict {url} blobs.npz trust=true out={url}-predictions.csv")
     assert Path("store/run-predictions.csv").read_text() == cli("predict whole blobs.npz").out
     assert "belongs to the run" in cli.refused(f"eval {url} blobs.npz out={url}/result.json")
+    cli(f"export {url} trust=true out={url}-model.safetensors")
+    assert f"Wrote {url}/export/model.safetensors" in cli(f"export {url} trust=true").out
+    assert Path("store/run-model.json").read_text() and files_in("store/run/export") == [
+        "model.json",
+        "model.safetensors",
+    ]
+    cli(f"check config={url}/config.yaml")
     cli(f"fit config=blobs.yaml model.weights={url} train.steps=1")
     assert f"There is nothing at {url}s" in cli.refused(f"eval {url}s")
 
@@ -161,6 +170,14 @@ def test_data_over_http_leaves_its_query_out_of_the_run(cli):
     assert_equal_runs(Run("run"), cli.fit("local", BLOBS))
     assert f"{url}/none.npz" in refusal and "made-up-7f3a" not in job.out + refusal
     assert not any(b"made-up-7f3a" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+
+
+def test_fit_and_load_take_a_url_in_python(cli):
+    url = Path("store/run").absolute().as_uri()
+    result = trainer.fit("blobs.yaml", "train.steps=2", run={"dir": url}, quiet=True)
+    assert Run("store/run").metrics == result.metrics
+    shutil.rmtree(result.dir)
+    torch.testing.assert_close(trainer.load(url).model.state_dict(), Run("store/run").weights())
 
 
 def test_a_sweep_at_a_url_resumes_on_another_machine(cli):

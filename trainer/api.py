@@ -39,6 +39,8 @@ def fit(
         overrides, config = (config, *overrides), None
     call = _Call(config, overrides, keys)
     checked, notices = call.compose()
+    if checked.launcher.name == "slurm":
+        raise Refused("launcher=slurm is for the `trainer` command. `trainer.fit` trains on this machine.")
     folder = checked.run.dir or (new_folder(checked.run.name) if call.tables else None)
     try:
         with ExitStack() as stack:

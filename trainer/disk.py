@@ -12,6 +12,7 @@ from trainer.errors import Refused, Unwritable
 
 @contextmanager
 def writing(path: Path, advice: str = "") -> Iterator[None]:
+    """Turn an `OSError` in the block into an error that names the path."""
     try:
         yield
     except OSError as error:
@@ -50,6 +51,7 @@ def read_json(path: Path) -> Any:
 
 
 def sync(path: Path) -> None:
+    """Wait until the file, or the folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

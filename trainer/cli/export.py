@@ -26,7 +26,9 @@ def run_export(arguments: Arguments) -> int:
     from trainer.inference.export import export
 
     run, data = arguments.paths[0], trained.config.data
-    out = out or Path(run, "export")
+    if out is None:
+        out = Path(run, "export")
+        arguments.outputs.append(out)
     out = out / f"model.{kind}" if out.is_dir() or not out.suffix else out
     if out.suffix == ".json":
         raise Refused(f"out={out}: the description goes into a .json file, so the model needs another ending.")
@@ -34,5 +36,5 @@ def run_export(arguments: Arguments) -> int:
     for written in (out, out.with_suffix(".json")):
         refuse_to_replace(written, inputs)
     export(trained, kind, out)
-    print(harmless(f"Wrote {out} and {out.with_suffix('.json')}"))
+    print(f"Wrote {harmless(out)} and {harmless(out.with_suffix('.json'))}")
     return 0

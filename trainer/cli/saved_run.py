@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainer import urls
 from trainer.cli.arguments import Arguments, importing
 from trainer.config.overrides import Override
 from trainer.errors import Refused
@@ -46,6 +47,10 @@ def output_path(arguments: Arguments, suffixes: Sequence[str]) -> Path | None:
 
 def refuse_to_replace(out: Path, inputs: Sequence[Path]) -> None:
     """Refuse an `out` that is one of the inputs, or an existing file inside a folder of them."""
-    for path in inputs if out.exists() else ():
-        if os.path.exists(path) and (out.samefile(path) or out.resolve().is_relative_to(path.resolve())):
+    for path in filter(os.path.exists, inputs):
+        if urls.copy_of(out):
+            replaces = f"{urls.shown(out)}/".startswith(f"{urls.shown(path)}/")
+        else:
+            replaces = out.exists() and (out.samefile(path) or out.resolve().is_relative_to(path.resolve()))
+        if replaces:
             raise Refused(f"out={out} is one of the inputs, or belongs to the run. Choose another name.")

@@ -8,9 +8,11 @@ from typing import Any
 
 import yaml
 
+from trainer import urls
 from trainer.config.files import PACKAGED, SUFFIXES, ConfigFile, SearchPath, is_packaged, map_text
 from trainer.config.overrides import Override, unescape
 from trainer.errors import Refused, suggest
+from trainer.remote.copies import fetch
 
 
 @dataclass
@@ -74,7 +76,7 @@ def _find_config(name: Any) -> Path:
     if not isinstance(name, str):
         raise Refused("config= takes one name or file.")
     search, here, name = SearchPath.usual(), SearchPath((Path.cwd(),)), unescape(name)
-    as_file = Path(name).expanduser().absolute()
+    as_file = fetch(urls.to_path(name)).expanduser().absolute()
     if (name.endswith(SUFFIXES) or "/" in name) and as_file.is_file():
         return as_file
     if path := search.find(name) or here.find(name):

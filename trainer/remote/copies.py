@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import glob
 import os
 import re
 import shutil
@@ -54,11 +55,13 @@ def is_not_checkpoint(name: str) -> bool:
 
 
 def publish(path: Path) -> None:
-    """Upload the file or folder that was written at a path, if that stands for a URL."""
+    """If the path stands for a URL, upload that folder, or that file and those beside it that share its stem."""
     if urls.copy_of(path) and path.exists():
-        remote = LocalCopy(path).connect()
-        files = {str(file.relative_to(path)): file for file in path.rglob("*") if file.is_file()}
-        remote.transfer_all(lambda item: remote.upload(item[1], item[0]), (files or {"": path}).items())
+        copy = LocalCopy(path)
+        remote = copy.connect()
+        found = path.rglob("*") if path.is_dir() else {path, *path.parent.glob(f"{glob.escape(path.stem)}.*")}
+        files = [file for file in found if file.is_file()]
+        remote.transfer_all(lambda file: remote.upload(file, os.path.relpath(file, copy.path)), files)
 
 
 class LocalCopy:

@@ -127,7 +127,9 @@ class Remote:
             pool.shutdown(wait=False, cancel_futures=True)  # a signal waits for no transfer
 
     def _path(self, name: str) -> str:
-        return f"{self.root.rstrip('/')}/{name}" if name else self.root
+        if name.startswith("../"):
+            return self.root.rpartition("/")[0] + name.removeprefix("..")
+        return self.root if name in ("", ".") else f"{self.root.rstrip('/')}/{name}"
 
     @contextmanager
     def _asking(self, action: str) -> Iterator[None]:

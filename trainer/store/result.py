@@ -36,13 +36,14 @@ class Result:
     @classmethod
     def read(cls, folder: Path) -> "Result":
         saved = disk.read_json(folder / "result.json") if (folder / "result.json").exists() else {}
-        result = cls(folder, **{each.name: saved[each.name] for each in fields(cls)[1:] if each.name in saved})
+        stored = {attribute.name for attribute in fields(cls)} - {"dir"}
+        result = cls(folder, **{name: value for name, value in saved.items() if name in stored})
         result.metrics = {name: math.nan if value is None else value for name, value in result.metrics.items()}
         return result
 
 
 def finite_or_null(values: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
+    """The values with None for NaN and infinity, which JSON lacks."""
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 

@@ -26,7 +26,8 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor) and value.dtype == torch.complex128:
         return {"complex": encode(torch.view_as_real(value.resolve_conj()), name, tensors)}
     if isinstance(value, Tensor | np.ndarray):
-        name += "'" * sum(name + "'" * marks in tensors for marks in range(4))  # as for the keys 1 and "1"
+        while name in tensors:  # as for the keys 1 and "1"
+            name += "'"
         tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
         return {"tensor" if isinstance(value, Tensor) else "array": name}
     if isinstance(value, np.generic):

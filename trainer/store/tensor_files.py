@@ -15,7 +15,7 @@ def can_hold(value: Any) -> bool:
 
 
 def write(path: Path, values: Mapping[str, Any]) -> None:
-    """Those of the values that the format can hold. It takes none that share memory, so tied ones are copied."""
+    """Write the values that the format can hold. It takes no tensors that share memory, so tied ones are copied."""
     seen, dense = set(), {}
     for name, value in values.items():
         if can_hold(value):
