@@ -13,6 +13,7 @@ from harness import assert_equal_runs
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import read_csv, write_csv
+from sklearn import metrics as sk
 
 import trainer
 from trainer.data.readers.table.columns import infer
@@ -230,3 +231,45 @@ def test_several_validation_files_are_scored_apart(cli):
         write(f"{name}.csv", x=[n % 5 for n in range(count)], y=[n % 2 for n in range(count)])
     run = cli.fit("run", BRIEF, "data.val_path={near:near.csv,far:far.csv}")
     assert (run.metrics["val/near/count"], run.metrics["val/far/count"]) == (7, 9)
+
+
+def predictions(cli, *options):
+    run = cli.fit("run", TABLE, "data.test_path=t.csv", *options)
+    cli("predict run t.csv out=p.csv")
+    return run.metrics, read_csv("p.csv")
+
+
+def test_a_long_tailed_target_is_learnt_at_both_ends(cli, rng):
+    x = rng.normal(size=(1000, 3))
+    y = np.exp(3 + x.sum(1) + 0.1 * rng.normal(size=1000))
+    write(a=x[:, 0], b=x[:, 1], c=x[:, 2], y=y)
+    metrics, rows = predictions(cli, "model=mlp model.hidden=[32] train.steps=300")
+    predicted = np.array([float(row["prediction"]) for row in rows])
+    assert np.median(abs(np.log(predicted / y))[y < np.median(y)]) < 0.15 and sk.r2_score(y, predicted) > 0.9
+    assert metrics["test/rmse"] == pytest.approx(sk.root_mean_squared_error(y, predicted), rel=1e-4)
+    assert metrics["test/loss"] == pytest.approx(sk.mean_poisson_deviance(y, predicted) / y.mean(), rel=0.15)
+
+
+def test_only_a_target_that_is_never_negative_gets_no_negative_prediction(cli):
+    write(x=[2 * n for n in N], y=[n + 0.5 for n in N], z=[n - 0.5 for n in N])
+    write("far.csv", x=[-120])
+    linear = "model=mlp model.hidden=[] train.steps=100 optim.lr=0.1"
+    cli.fit("run", TABLE, linear, "data.target=[y,z] data.test_fraction=0 data.val_fraction=0")
+    cli("predict run far.csv out=p.csv")
+    (row,) = read_csv("p.csv")
+    assert float(row["prediction_y"]) == 0 and float(row["prediction_z"]) < -20
+
+
+def test_whole_number_classes_get_errors_in_their_units_and_rare_ones_average_precision(cli, rng):
+    x = rng.uniform(0, 3, 300).round(1)
+    y = 10 * (x + rng.normal(0, 0.5, 300)).round().clip(0, 3).astype(int) + 5
+    write(x=x, y=y)
+    metrics, rows = predictions(cli, "model=mlp train.steps=30 task.metrics=[mae,rmse,average_precision]")
+    predicted = [int(row["prediction"]) for row in rows]
+    assert metrics["test/mae"] == pytest.approx(sk.mean_absolute_error(y, predicted))
+    assert metrics["test/rmse"] == pytest.approx(sk.root_mean_squared_error(y, predicted))
+    probabilities = [[float(row[f"probability_{label}"]) for label in (5, 15, 25, 35)] for row in rows]
+    assert metrics["test/average_precision"] == pytest.approx(
+        sk.average_precision_score(y, np.array(probabilities)), abs=1e-3
+    )
+    assert {"test/accuracy", "test/mae", "test/rmse"} < cli.fit("default", BRIEF).metrics.keys()

@@ -27,7 +27,8 @@ class Field:
     bins: tuple[tuple[float, ...], ...] = ()  # for each of `columns`, edges that divide its training values evenly
     ignore_index: int = -100  # the label that is no class, and counts nowhere
     never_negative: tuple[bool, ...] = ()  # for each of `columns`: none of its training values was
-    long_tailed: bool = False  # a few values, none negative, dwarf the rest, so the model works in their logarithm
+    # Set where a few values dwarf the rest, and none is negative: the most that may be predicted.
+    ceiling: float | None = None
     season: int = 1  # of a series: the steps after which its pattern repeats
     own_scales: bool = False  # the samples are from series of any size, and their values come raw
     comes_padded: bool = False  # by the user's own collate function, so that we have no mask to give
@@ -47,6 +48,10 @@ class Field:
     @property
     def is_variable(self) -> bool:
         return None in self.shape
+
+    @property
+    def long_tailed(self) -> bool:
+        return self.ceiling is not None
 
     @property
     def has_mask(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from trainer.config.settings import TaskConfig
 from trainer.data.batch import Batch, Padded
 from trainer.data.source import TargetKind
 from trainer.errors import Refused
@@ -33,7 +34,19 @@ class Classification(Task):
         return "binary classification" if len(self.classes) == 2 else "classification"
 
     def default_metrics(self) -> tuple[str, ...]:
-        return ("accuracy", "f1", "auroc") if len(self.classes) == 2 else ("accuracy", "f1")
+        is_from_table = bool(self.schema.target and self.schema.target.columns)
+        if len(self.classes) == 2:
+            return ("accuracy", "f1", "auroc", "average_precision") if is_from_table else ("accuracy", "f1", "auroc")
+        # In a table, whole numbers are often counts or grades. Elsewhere they are the indices of classes.
+        return (
+            ("accuracy", "f1", "mae", "rmse") if is_from_table and "mae" in self.known_metrics else ("accuracy", "f1")
+        )
+
+    def bind(self, schema: Schema, config: TaskConfig, model: nn.Module) -> None:
+        classes = (schema.target and schema.target.classes) or ()
+        if numbers := [label for label in classes if isinstance(label, int)]:
+            self.known_metrics = {**self.known_metrics, **metrics.for_numbered_classes(numbers)}
+        super().bind(schema, config, model)
 
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
         assert self.criterion

@@ -1,12 +1,15 @@
 """Metrics over a whole split. Each keeps a few rows for every batch; rows from all replicas are joined, then read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+Area = Callable[[Tensor, Tensor], float]  # under a curve, from scores and which of them are positive
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,40 @@ def _area_under_roc(scores: Tensor, positive: Tensor) -> float:
     return (ranks[positive].sum().item() - positives * (positives + 1) / 2) / (positives * negatives)
 
 
-def _mean_area(scores: Tensor, positive: Tensor) -> float:
-    areas = [_area_under_roc(*column) for column in zip(scores.T, positive.T, strict=True)]
+def _average_precision(scores: Tensor, positive: Tensor) -> float:
+    """The precision at each distinct score, weighted by the recall that it adds."""
+    if not positive.any() or scores.isnan().any():
+        return math.nan
+    _, inverse, counts = (-scores).unique(return_inverse=True, return_counts=True)
+    hits = inverse[positive].bincount(minlength=len(counts)).double()
+    return ((hits.cumsum(0) / counts.cumsum(0) * hits).sum() / hits.sum()).item()
+
+
+def _mean_area(area: Area, scores: Tensor, positive: Tensor) -> float:
+    """Over the columns for which it is defined."""
+    areas = [area(*column) for column in zip(scores.T, positive.T, strict=True)]
     return torch.tensor(areas, dtype=torch.float64).nanmean().item()
 
 
-def _auroc_of_classes(rows: tuple[Tensor, Tensor]) -> float:
+def _area_of_classes(area: Area, rows: tuple[Tensor, Tensor]) -> float:
+    """Of the second of two classes, or else the mean of each class against the rest."""
     logits, labels = rows[0].double(), rows[1]
     if logits.shape[1] == 2:
-        return _area_under_roc(logits[:, 1] - logits[:, 0], labels == 1)
-    return _mean_area(logits.log_softmax(1), labels[:, None] == torch.arange(logits.shape[1]))
+        return area(logits[:, 1] - logits[:, 0], labels == 1)
+    return _mean_area(area, logits.log_softmax(1), labels[:, None] == torch.arange(logits.shape[1]))
+
+
+def for_numbered_classes(numbers: Sequence[float]) -> dict[str, Metric]:
+    """Where each class is a number, such as a count or a grade: how far the predicted one is from the true one."""
+
+    def errors(logits: Tensor, labels: Tensor) -> Tensor:
+        by_class = logits.new_tensor([number - numbers[0] for number in numbers])
+        return by_class[logits[:, : len(numbers)].argmax(1)] - by_class[labels]
+
+    return {
+        "mae": mean_of(lambda logits, labels: errors(logits, labels).abs()),
+        "rmse": mean_of(lambda logits, labels: errors(logits, labels).square(), then=math.sqrt),
+    }
 
 
 def _moments(output: Tensor, target: Tensor) -> Tensor:
@@ -92,7 +119,8 @@ def keep_both(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 FOR_CLASSES = {
     "accuracy": mean_of(lambda logits, labels: logits.argmax(1) == labels),
     "f1": Metric(lambda logits, labels: (logits.argmax(1), labels, torch.tensor(logits.shape[1:])), _f1_of_classes),
-    "auroc": Metric(keep_both, _auroc_of_classes),
+    "auroc": Metric(keep_both, partial(_area_of_classes, _area_under_roc)),
+    "average_precision": Metric(keep_both, partial(_area_of_classes, _average_precision)),
     "perplexity": mean_of(
         lambda logits, labels: torch.nn.functional.cross_entropy(logits, labels, reduction="none"),
         then=lambda loss: math.exp(min(loss, 700)),
@@ -105,7 +133,8 @@ FOR_LABELS = {
         lambda logits, labels: (logits > 0, labels > 0.5),
         lambda rows: _f1((rows[0] & rows[1]).sum(0), rows[0].sum(0), rows[1].sum(0)),
     ),
-    "auroc": Metric(keep_both, lambda rows: _mean_area(rows[0], rows[1] > 0.5)),
+    "auroc": Metric(keep_both, lambda rows: _mean_area(_area_under_roc, rows[0], rows[1] > 0.5)),
+    "average_precision": Metric(keep_both, lambda rows: _mean_area(_average_precision, rows[0], rows[1] > 0.5)),
 }
 FOR_VALUES = {
     "mse": mean_of(lambda output, target: (output - target).square()),

@@ -18,16 +18,22 @@ from trainer.tasks.task import Task, wide
 from trainer.tasks.terms import LossValue, describe_value
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_LARGEST_LOG = 15.0
 
 
 class Regression(Task):
-    """If the target has a scale, the model works in standard deviations, and metrics in the target's units."""
+    """If the target has a scale, the model works in standard deviations, and metrics in the target's units.
+
+    For a long-tailed target the model gives the logarithm of its ratio to the mean, and the loss is Poisson deviance.
+    Small values then count too, and the prediction is still the mean, which a squared error in logarithms would miss.
+    """
 
     target_kind = "values"
     default_loss = "MSELoss"
     known_metrics = metrics.FOR_VALUES
     trivial_name = "the mean"
     quantiles: Levels = ()
+    _works_in_logs = False
 
     def __init__(self, quantiles: Levels = ()) -> None:
         if quantiles:
@@ -51,6 +57,8 @@ class Regression(Task):
             self.known_metrics = {**self.known_metrics, **self.intervals.metrics()}
         super().bind(schema, config, model)
         assert self.criterion and schema.target
+        is_default = type(self) is Regression and not config.loss and not self.quantiles
+        self._works_in_logs = is_default and schema.target.long_tailed
         if self.quantiles and (self._activation() or schema.target.is_variable):
             raise Refused("task.quantiles takes a target of a fixed size, and a loss on its values such as MSELoss.")
 
@@ -62,6 +70,8 @@ class Regression(Task):
 
     def loss(self, output: Any, batch: Batch) -> LossValue:
         assert self.criterion
+        if self._works_in_logs:
+            return self._deviance(output, batch)
         values, target = self._aligned(output, batch, standard=self.criterion.is_a(*DISTANCES))
         weight = None if isinstance(batch.target, Padded) else batch.weight  # without padding, rows are not samples
         point_loss = self.criterion(values, target, len(target), weight)
@@ -101,15 +111,21 @@ class Regression(Task):
         assert self.schema.target
         if self.quantiles:
             names = ["prediction", *(f"prediction_q{level:g}" for level in self.quantiles)]
-            return dict(zip(names, map(self._in_units, self._by_value(wide(output)).unbind(-1)), strict=True))
+            columns = self._by_value(wide(output)).unbind(-1)
+            return dict(zip(names, (self._bounded(self._in_units(column)) for column in columns), strict=True))
         shape = [-1 if size is None else size for size in self.schema.target.shape]
         return {"prediction": self._expected(self._in_units(wide(output).reshape(len(output), *shape)))}
 
     def output_meaning(self) -> dict[str, Any]:
         assert self.schema.target and self.criterion
         levels = {"last_dimension": ["prediction", *self.quantiles]} if self.quantiles else {}
+        target = self.schema.target
+        if self._works_in_logs:
+            return {"activation": "exp", "multiply_by": target.mean, "at_most": [target.ceiling]}
         if self._is_scaled:
-            return {"multiply_by": self.schema.target.scale, "then_add": self.schema.target.mean, **levels}
+            floors = {"at_least": [0 if is_so else None for is_so in target.never_negative]}
+            floors = floors if any(target.never_negative) else {}
+            return {"multiply_by": target.scale, "then_add": target.mean, **floors, **levels}
         return {"activation": self._activation(), **levels}
 
     def trivial_output(self, batch: Batch) -> Tensor | None:
@@ -177,7 +193,27 @@ class Regression(Task):
         if not self._is_scaled:
             return values
         mean, scale = self._statistics(values)
-        return values * scale + mean
+        return values.exp() * mean if self._works_in_logs else values * scale + mean
+
+    def _bounded(self, values: Tensor) -> Tensor:
+        """Values in the target's units, kept from going below zero where the training rows never did."""
+        target = self.schema.target
+        if not target or not any(target.never_negative):
+            return values
+        if self._works_in_logs:
+            return values.clamp(max=target.ceiling)
+        return values.clamp(min=values.new_tensor([0 if is_so else -math.inf for is_so in target.never_negative]))
+
+    def _deviance(self, output: Any, batch: Batch) -> LossValue:
+        assert self.schema.target
+        logs, ratios = wide(output).reshape(batch.target.shape), batch.target.clamp(min=0) / self.schema.target.mean[0]
+        # Far above any target it goes on as a straight line, so that one wild row cannot overflow.
+        capped = logs.clamp(max=_LARGEST_LOG)
+        expected = capped.exp() * (1 + logs - capped)
+        losses = 2 * (torch.xlogy(ratios, ratios) - ratios * logs + expected - ratios)
+        if batch.weight is None:
+            return losses.sum(), len(losses)
+        return (losses * batch.weight).sum(), batch.weight.sum()
 
     def _activation(self) -> str | None:
         """What turns the output into the value that it stands for, under this loss."""
@@ -193,7 +229,7 @@ class Regression(Task):
         activation = self._activation()
         if activation == "softmax":
             return values.softmax(-1)
-        return getattr(values, activation)() if activation else values
+        return getattr(values, activation)() if activation else self._bounded(values)
 
     def _aligned(self, output: Any, batch: Batch, standard: bool) -> tuple[Tensor, Tensor]:
         """The prediction and the target in the target's shape, without padding, standardised or in the target's units.

@@ -87,7 +87,11 @@ def with_shape(field: Field, store: Store, rows: Rows, earlier: Field | None) ->
         sample = rows[:: 1 + len(rows) // 100_000]
         values = np.concatenate(list(cache.in_pieces(store.values(field.columns[0]), sample)))
         long_tailed = bool(np.mean(((values - field.mean[0]) / field.scale[0]) ** 3) > _LONG_TAIL)
-    return replace(field, never_negative=never_negative, long_tailed=long_tailed and never_negative == (True,))
+    if not long_tailed or never_negative != (True,) or not field.mean[0]:
+        return replace(field, never_negative=never_negative)
+    # The model then works in logarithms, where an odd row would be extrapolated exponentially.
+    highest = max(piece.max(initial=0) for piece in cache.in_pieces(store.values(field.columns[0]), rows))
+    return replace(field, never_negative=never_negative, ceiling=4 * float(highest))
 
 
 def reader(store: Store, field: Field, renamed: Mapping[str, str], where: str) -> Targets:
