@@ -34,10 +34,10 @@ class Classification(Task):
         return "binary classification" if len(self.classes) == 2 else "classification"
 
     def default_metrics(self) -> tuple[str, ...]:
-        is_from_table = bool(self.schema.target and self.schema.target.columns)
         if len(self.classes) == 2:
-            return ("accuracy", "f1", "auroc", "average_precision") if is_from_table else ("accuracy", "f1", "auroc")
+            return ("accuracy", "f1", "auroc")
         # In a table, whole numbers are often counts or grades. Elsewhere they are the indices of classes.
+        is_from_table = bool(self.schema.target and self.schema.target.columns)
         return (
             ("accuracy", "f1", "mae", "rmse") if is_from_table and "mae" in self.known_metrics else ("accuracy", "f1")
         )
