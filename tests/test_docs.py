@@ -45,7 +45,7 @@ def test_the_page_can_be_followed(cli, page):
     write_readers_files()
     for language, code in blocks(page):
         if named := re.match(r"# ([\w/]+\.(yaml|py))\n", code):
-            Path(named[1]).parent.mkdir(exist_ok=True)
+            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(code)
         elif language == "python":
             subprocess.run([sys.executable, "-c", code], check=True)
@@ -62,7 +62,8 @@ def test_links_lead_somewhere():
         for file, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
-            assert not heading or re.search(rf"^#+ {heading.replace('-', '.')}$", target.read_text(), re.M | re.I)
+            headings = target.read_text().replace("'", "") if heading else ""  # an anchor drops apostrophes
+            assert not heading or re.search(rf"^#+ {heading.replace('-', '.')}$", headings, re.M | re.I)
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
 
 

@@ -20,7 +20,7 @@ ENV = {"MY_TOKEN": SECRET}
 URL = f"https://me:{SECRET}@example.invalid/rows?key={SECRET}"
 ACCEPTED = [hashlib.sha256(text.encode()).hexdigest() for text in (SECRET, "renewed", URL)]
 PARTS = f"""
-import hashlib, os
+import hashlib, os, sys
 import numpy as np, torch
 
 ACCEPTED = {ACCEPTED}
@@ -44,10 +44,10 @@ class Talkative(torch.nn.Linear):
 
 class Copying:
     def __init__(self, key):
-        assert key == os.environ["MY_TOKEN"]
+        assert key == os.environ.get("MY_TOKEN", "x")
 
     def open(self, folder, config, step):
-        (folder / "logged.txt").write_text(repr(config))
+        (folder / "logged.txt").write_text(repr([config, sys.argv]))
 
     def log(self, step, row): pass
     def close(self, result): pass
@@ -97,9 +97,11 @@ def test_an_error_that_quotes_a_secret_is_stored_without_it(cli):
 
 def test_a_url_with_credentials_must_be_given_again(cli):
     given = [f"data.train.token='{URL}'"]
-    job = cli("fit", GUARDED, given, "train.stop_at=2 run.dir=run")
+    job = cli("fit", GUARDED, given, "train.stop_at=2 run.dir=run loggers={_target_:parts.Copying,key:x}")
+    assert "me:<hidden>@" in Path("run/logged.txt").read_text()
     assert "Give it again: data.train.token=" in cli.refused("resume run")
-    assert_nowhere("run", job, cli("resume run", given))
+    assert_nowhere("run", job)
+    assert_nowhere("run", cli("resume run", given))
     assert Run("run").result["status"] == "finished"
 
 

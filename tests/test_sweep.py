@@ -88,7 +88,7 @@ def test_seeds_and_folds_are_grouped_and_ranked_by_their_mean(cli):
 @given(st.integers(12, 80), st.integers(2, 5), st.integers(0, 9), st.booleans())
 def test_each_sample_is_validated_in_exactly_one_fold(size, folds, seed, stratified):
     labels = (lambda rows: rows % 3) if stratified else None
-    splits = [Holdout(0, 0.2, (fold + 1, folds)).random(size, seed, labels) for fold in range(folds)]
+    splits = [Holdout(0, 0.2, (fold + 1, folds), seed).random(size, labels) for fold in range(folds)]
     assert sorted([*splits[0]["test"], *np.concatenate([each["val"] for each in splits])]) == list(range(size))
     assert all(not set(each["train"]) & {*each["val"], *splits[0]["test"]} for each in splits)
 

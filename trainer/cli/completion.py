@@ -64,31 +64,46 @@ def complete(line: str) -> list[str]:
         return []
     word = word.removesuffix("\0")
     found = _candidates(before[0], before[1:], word) if before and before[0] in VERBS else VERBS
-    return sorted({each for each in found if each.startswith(word)})
+    return sorted({candidate for candidate in found if candidate.startswith(word)})
 
 
 def _candidates(verb: str, before: list[str], word: str) -> Iterator[str]:
     if verb in _OWN_WORDS:
         yield from _OWN_WORDS[verb]
-        return
-    key, is_value, value = word.partition("=")
-    own_keys, search = VERBS[verb].keys.split(), SearchPath.usual()
-    if is_value:
-        options = search.options("" if key == "config" else key) if key.isidentifier() else {}
-        words = _OWN_VALUES.get(key) or options or _words(_keys(before, key).get(key))
-        files = _files(value) if key == "config" or overrides.takes_path(key) else []
-        files = [each for each in files if key != "config" or each.endswith(("/", ".yaml", ".yml"))]
-        yield from (f"{key}={each}" for each in (*words, *files))
-        return
-    if "config" not in own_keys:
+    elif "=" in word:
+        key, _, beginning = word.partition("=")
+        yield from (f"{key}={value}" for value in _values(key, beginning, before))
+    else:
+        yield from _paths_and_keys(verb, before, word)
+
+
+def _values(key: str, beginning: str, before: list[str]) -> list[str]:
+    """What may follow `key=`: the options of a group, the words that a setting takes, and files."""
+    group = "" if key == "config" else key.lstrip("+").partition("@")[0]
+    options = SearchPath.usual().options(group) if group.replace("/", "").isidentifier() or key == "config" else {}
+    words = _OWN_VALUES.get(key) or options or _words(_keys(before, key).get(key))
+    if key == "config":
+        return [*words, *(name for name in _files(beginning) if name.endswith(("/", ".yaml", ".yml")))]
+    return [*words, *(_files(beginning) if overrides.takes_path(key) else [])]
+
+
+def _paths_and_keys(verb: str, before: list[str], word: str) -> Iterator[str]:
+    verb_keys = VERBS[verb].keys.split()
+    composes = "config" in verb_keys
+    if not composes:
         yield from _files(word)
-    if "config" in own_keys or before:
-        keys = list(_keys(before, word)) if verb not in ("runs", "report") else []
-        if "checkpoint" in own_keys:
-            keys = [each for each in keys if any(fnmatchcase(each, pattern) for pattern in SETTABLE)]
+    if not composes and not before:  # the run comes first
+        return
+    yield from (f"{key}=" for key in verb_keys)
+    keys = list(_keys(before, word)) if verb not in ("runs", "report") else []
+    if "checkpoint" in verb_keys:
+        keys = [key for key in keys if any(fnmatchcase(key, pattern) for pattern in SETTABLE)]
+    elif composes:
+        keys += SearchPath.usual().groups()
+    for key in keys:
+        section, is_nested, _ = key.partition(".")
         # One section at a time, so that the first list fits on the screen.
-        yield from (f"{each}=" if "." in word or "." not in each else f"{each.partition('.')[0]}." for each in keys)
-        yield from (f"{each}=" for each in own_keys)
+        yield f"{section}." if is_nested and "." not in word else f"{key}="
 
 
 def _keys(before: list[str], word: str) -> dict[str, Any]:
@@ -109,24 +124,26 @@ def _keys(before: list[str], word: str) -> dict[str, Any]:
 def _arguments(slot: str, before: list[str]) -> dict[str, Any]:
     """Of the user's own class, only those that the config sets: a press of Tab must run none of their code."""
     chooses = ("config=", f"{slot}=", f"{slot}._target_=")
-    node = compose([overrides.parse(each) for each in before if each.startswith(chooses)]).get((slot,))
+    node = compose([overrides.parse(word) for word in before if word.startswith(chooses)]).get((slot,))
     node = node if isinstance(node, dict) else {}
     component = Component(str(node.get("_target_")))
     wanted = parameters(locate(component)) if is_stock(component) else {}
     filled_in = ("schema", "params")
-    return dict.fromkeys(node) | {name: each.annotation for name, each in wanted.items() if name not in filled_in}
+    annotations = {name: parameter.annotation for name, parameter in wanted.items() if name not in filled_in}
+    return dict.fromkeys(node) | annotations
 
 
 def _words(kind: Any) -> list[str]:
     if get_origin(kind) is Literal:
         return list(map(str, get_args(kind)))
-    return ["true", "false"] if kind is bool else [word for each in get_args(kind) for word in _words(each)]
+    return ["true", "false"] if kind is bool else [word for option in get_args(kind) for word in _words(option)]
 
 
 def _files(beginning: str) -> list[str]:
     name = os.path.basename(beginning)
     folder = beginning.removesuffix(name)
     with suppress(OSError):
-        found = [each for each in Path(os.path.expanduser(folder)).iterdir() if each.name.startswith(name)]
-        return [folder + each.name + "/" * each.is_dir() for each in found if name or not each.name.startswith(".")]
+        found = [path for path in Path(os.path.expanduser(folder)).iterdir() if path.name.startswith(name)]
+        shown = found if name else [path for path in found if not path.name.startswith(".")]
+        return [f"{folder}{path.name}/" if path.is_dir() else folder + path.name for path in shown]
     return []

@@ -43,7 +43,7 @@ def components_in(value: Any) -> Iterator[Component]:
         yield value
         value = value.args
     elif is_dataclass(value):
-        value = [getattr(value, each.name) for each in fields(value)]
+        value = [getattr(value, member.name) for member in fields(value)]
     if isinstance(value, dict | list | tuple):
         for child in value.values() if isinstance(value, dict) else value:
             yield from components_in(child)

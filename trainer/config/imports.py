@@ -23,6 +23,7 @@ _user_folders: list[str] = []
 
 
 def locate(component: Component) -> Any:
+    """The class or function that the component names, imported as far as need be."""
     parts, where = component.target.split("."), component.where("_target_")
     found: Any = None
     for depth, part in enumerate(parts):
@@ -39,7 +40,7 @@ def locate(component: Component) -> Any:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise  # an import inside the user's module
             if depth:
-                public = [each for each in dir(found) if not each.startswith("_")]
+                public = [attribute for attribute in dir(found) if not attribute.startswith("_")]
                 raise Refused(f"{where}: {'.'.join(parts[:depth])} has no {part}. {suggest(part, public)}") from None
             places = "".join(f" in {folder} or" for folder in _user_folders)
             raise Refused(
@@ -56,7 +57,8 @@ def own_targets(config: Config) -> list[str]:
     # A function may be given as a bare dotted name too.
     bare = (config.task.loss, *(config.task.metrics or ()), config.data.component.args.get("collate"))
     named = [name for name in bare if isinstance(name, str) and "." in name]
-    return [each.target for each in [*components_in(config), *map(Component, named)] if not is_stock(each)]
+    components = [*components_in(config), *map(Component, named)]
+    return [component.target for component in components if not is_stock(component)]
 
 
 def expose_user_code(config: Config) -> None:

@@ -4,9 +4,11 @@ Each logger has a process of its own, so that it cannot crash the run, stall it,
 """
 
 import multiprocessing
+import sys
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
+from trainer.concealment import conceal
 from trainer.config.build import build
 from trainer.config.component import Component
 from trainer.config.draft import flatten
@@ -89,6 +91,7 @@ def _serve(chosen: str | Component, overview: Overview, queue: Any, failure: Con
     ignore_signals()
     if START_METHOD == "fork":
         forget_parent()
+    sys.argv[:] = map(conceal, sys.argv)  # some services record the command line
     try:
         if isinstance(chosen, Component):
             expose_user_code(overview.config)
@@ -98,7 +101,7 @@ def _serve(chosen: str | Component, overview: Overview, queue: Any, failure: Con
             logger.log(int(message.pop("step")), message)
         logger.close(message or Result(overview.dir, "failed"))
     except Exception as error:
-        failure.send(f"{type(error).__name__}: {error}"[:500])
+        failure.send(conceal(f"{type(error).__name__}: {error}")[:500])
         exit_now(1)
     clean_up(hurried=True)
     exit_now(0)
