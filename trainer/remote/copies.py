@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
-
 from trainer import disk, urls
 from trainer.errors import Refused
 from trainer.remote import lease
@@ -72,6 +70,8 @@ class LocalCopy:
     """
 
     def __init__(self, path: Path) -> None:
+        from filelock import FileLock
+
         found = urls.copy_of(path)
         assert found
         self.url, self.path, self.folder = found
@@ -138,7 +138,7 @@ class LocalCopy:
         self.write_notes(versions={name: file.version for name, file in files.items()}, size=size)
 
     def _try_to_lock(self) -> bool:
-        with suppress(Timeout):
+        with suppress(TimeoutError):
             self.lock.acquire(timeout=0.2)
         return self.lock.is_locked
 

@@ -42,7 +42,7 @@ def run(plan: Plan) -> Result:
                 save_plan(plan, folder, identity.to_json(), study_id)
                 Result(folder).write()
                 display.begin(folder, findings.higher_is_better, len(slots))
-                with stop_requests() as stop:
+                with stop_requests(patience=None) as stop:
                     Scheduler(plan, folder, study, identity, slots, display).run(stop)
                     result = Result(folder, seconds=time.monotonic() - began, signal=stop.signal)
                     if plan.is_array_job and study.others_are_working():
