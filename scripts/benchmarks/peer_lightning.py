@@ -1,4 +1,4 @@
-"""The same work in Lightning: `peer_lightning.py MODEL EPOCHS WORKERS [REPLICAS STRATEGY]`."""
+"""The same work in Lightning: `peer_lightning.py MODEL EPOCHS WORKERS [REPLICAS STRATEGY [PRECISION]]`."""
 
 import sys
 
@@ -32,11 +32,12 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), self.lr)
 
 
-def make_trainer(epochs, replicas=1, folder="out", strategy="auto"):
+def make_trainer(epochs, replicas=1, folder="out", strategy="auto", precision="32-true"):
     return lightning.Trainer(
         accelerator="cpu",
         devices=replicas,
         strategy=strategy,
+        precision=precision,
         max_epochs=epochs,
         callbacks=[ModelCheckpoint(folder, monitor="loss", save_last=True)],
         logger=CSVLogger(folder),
@@ -60,4 +61,5 @@ def fit_digits(name, epochs, workers, replicas=1, **options):
 
 
 if __name__ == "__main__":
-    fit_digits(sys.argv[1], *map(int, sys.argv[2:5]), strategy=sys.argv[5] if len(sys.argv) > 5 else "auto")
+    options = dict(zip(("strategy", "precision"), sys.argv[5:], strict=False))
+    fit_digits(sys.argv[1], *map(int, sys.argv[2:5]), **options)

@@ -3,6 +3,7 @@
 import gzip
 import subprocess
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ FLIGHTS = (
 WORKERS = (0, 1, 2)
 
 
-def write_digits(folder):
+def write_digits(folder, share=1.0):
     def read(name, header):
         content = gzip.decompress((HERE.parents[1] / f"trainer/data/mnist_files/{name}-ubyte.gz").read_bytes())
         return np.frombuffer(content, np.uint8, offset=header)
@@ -28,7 +29,8 @@ def write_digits(folder):
         ("test", "t10k", np.s_[:]),
     ):
         x, y = read(f"{stem}-images-idx3", 16).reshape(-1, 1, 28, 28), read(f"{stem}-labels-idx1", 8)
-        np.savez(folder / f"{split}.npz", x=x[rows], y=y[rows])
+        kept = round(share * len(y[rows]))
+        np.savez(folder / f"{split}.npz", x=x[rows][:kept], y=y[rows][:kept])
 
 
 def fit(options):
@@ -42,6 +44,24 @@ def one_process(model, epochs):
         "plain loop": [f"{HERE}/peer_loop.py {model} {epochs} {n}" for n in WORKERS],
         "expert loop": [f"{HERE}/peer_loop.py {model} {epochs} expert"],
     }
+
+
+def compute_bound(model):
+    """One epoch over a fifth of the digits. Loading is next to nothing here, so the peers need no workers."""
+    sides = {
+        "trainer": fit(f"{DIGITS} model._target_=nets.{model} train.epochs=1"),
+        "Lightning": [f"{HERE}/peer_lightning.py {model} 1 0"],
+        "Lightning, bf16": [f"{HERE}/peer_lightning.py {model} 1 0 1 auto bf16-mixed"],
+        "plain loop": [f"{HERE}/peer_loop.py {model} 1 0"],
+    }
+    return partial(write_digits, share=0.2), sides
+
+
+def gan(model, epochs):
+    example = HERE.parents[1] / "examples/dcgan"
+    options = f"config={example}/config.yaml data=arrays data.path=train.npz data.val_fraction=0 data.test_fraction=0"
+    options += f" run.code=[{example},{HERE}] model._target_=gans.{model} callbacks=null train.epochs={epochs}"
+    return {"trainer": fit(options), "Lightning": [f"{HERE}/peer_gan.py {model} {epochs} {n}" for n in WORKERS[:2]]}
 
 
 def two_replicas(model, epochs):
@@ -110,6 +130,9 @@ ROWS = {
         write_digits,
         {"trainer": fit("config=mnist seed={repeat}"), "example, 1 epoch": [f"{HERE}/peer_example.py"]},
     ),
+    **{model: compute_bound(model) for model in ("vgg", "wide_mlp", "transformer", "gru", "convnext")},
+    "dcgan": (write_digits, gan("convolutional", 1)),
+    "linear-gan": (write_digits, gan("linear", 3)),
     "mlp-replicas": (write_digits, two_replicas("mlp", 10)),
     "cnn-replicas": (write_digits, two_replicas("cnn", 2)),
     "sweep": (write_digits, eight_trials()),
