@@ -76,7 +76,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return run_verb(parsed)
     from trainer.remote.copies import local_copies
 
-    with local_copies(parsed.paths, parsed.outputs, with_checkpoints=name != "runs"):
+    with local_copies(parsed.paths, parsed.outputs, with_weights=name != "runs"):
         return run_verb(parsed)
 
 

@@ -14,7 +14,7 @@ from trainer.config.validate import validate
 from trainer.errors import Refused
 from trainer.launch.slurm import Jobs, Submission, require_slurm, seconds_to_save
 from trainer.output import survive_closed_output
-from trainer.remote.copies import fetch, is_not_checkpoint
+from trainer.remote.copies import fetch, is_not_weights
 from trainer.report.text import command, harmless, short
 from trainer.signals import Interrupted
 from trainer.store.folder import RunFolder, is_sweep, new_folder, refuse_if_taken
@@ -70,7 +70,7 @@ def resume_on_slurm(arguments: Arguments, folder: Path) -> int | None:
     require_slurm()
     words = [word for word in arguments.words if is_override(word) and not _is_for_launcher(parse(word))]
     words = ["resume", _location(folder), *words]
-    if is_sweep(fetch(folder, is_not_checkpoint)):
+    if is_sweep(fetch(folder, is_not_weights)):
         plan = load_plan(folder, others)
         _check_sweep(plan, launcher)
         jobs.submit(words, launcher, Submission(workers=_workers(plan, folder)))

@@ -39,17 +39,17 @@ def fetch(path: Path, wanted: Callable[[str], bool] = lambda name: True, missing
 
 
 @contextmanager
-def local_copies(inputs: Sequence[Path], outputs: Sequence[Path], with_checkpoints: bool = True) -> Iterator[None]:
+def local_copies(inputs: Sequence[Path], outputs: Sequence[Path], with_weights: bool = True) -> Iterator[None]:
     """Fetch those inputs that stand for URLs and, if all goes well, publish such outputs."""
     for path in inputs:
-        fetch(path, lambda name: with_checkpoints or is_not_checkpoint(name))
+        fetch(path, lambda name: with_weights or is_not_weights(name))
     yield
     for path in outputs:
         publish(path)
 
 
-def is_not_checkpoint(name: str) -> bool:
-    return "/checkpoints/" not in name
+def is_not_weights(name: str) -> bool:
+    return "/checkpoints/" not in name and not name.endswith(".safetensors")
 
 
 def publish(path: Path) -> None:

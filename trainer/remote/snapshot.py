@@ -61,7 +61,8 @@ class Snapshot:
             return File(name, stamp, None)
         self._copies += 1
         copy = self.outbox / f"{self._copies}{path.suffix}"
-        if CHECKPOINT_FILE.fullmatch(name):  # never changed in place, so a link will do where the disk has them
+        # These are large and never changed in place, so a link will do where the disk has links.
+        if CHECKPOINT_FILE.fullmatch(name) or name.endswith(".safetensors"):
             with suppress(OSError):
                 copy.hardlink_to(path)
         if not copy.exists():
