@@ -41,6 +41,19 @@ def has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name, True) or getattr(torch_module, f"_global{name}", True) for name in _MODULE_HOOKS)
 
 
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return any(getattr(parameter, name, None) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
+def is_trained_view(tensor: Tensor) -> bool:
+    """Whether the tensor has a gradient, and is a view of another."""
+    return tensor.requires_grad and tensor._base is not None
+
+
+def is_forked_after_cuda_began() -> bool:
+    return torch.cuda._is_in_bad_fork()
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook, of its own or a global one, may run when this optimizer steps."""
     for own, shared in zip(_STEP_HOOKS, _GLOBAL_STEP_HOOKS, strict=True):

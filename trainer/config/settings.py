@@ -128,6 +128,12 @@ class RunnerConfig:
     threads: Parallelism | Auto = "auto"  # For each replica. `auto` shares out the cores, 16 at most.
     precision: Literal["auto", "fp32", "fp64", "bf16", "fp16"] = "auto"  # `auto` is 16 bits on CUDA, else fp32.
     compile: bool | Auto = "auto"  # Whether to use `torch.compile`. `auto` does not.
+    # How replicas combine gradients. `auto` is `fsdp` if the state would not fit, else `ddp` for large models on GPUs.
+    strategy: Literal["auto", "allreduce", "ddp", "fsdp"] = "auto"
+    # Patterns of modules whose activations are computed again, not kept. `auto` takes the repeated blocks.
+    recompute: Auto | tuple[str, ...] = ()
+    # On CUDA, kernels that repeat exactly. `auto` takes them if the model's operations all have one.
+    deterministic: bool | Auto = "auto"
 
 
 @dataclass(frozen=True)

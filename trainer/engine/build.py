@@ -1,7 +1,10 @@
 """`build`: from a config and its data to a state that is ready to step. Every verb that trains comes through here."""
 
 import copy
+import gc
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,7 +16,9 @@ from trainer.config.settings import Config, ModelConfig
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data
 from trainer.engine import warm_start
+from trainer.engine.call_pattern import find_call_pattern
 from trainer.engine.callbacks import Callbacks, build_callbacks
+from trainer.engine.distribute import distribute
 from trainer.engine.dry_run import DryRun, Trier
 from trainer.engine.events import Observer
 from trainer.engine.loader import Loader
@@ -25,7 +30,7 @@ from trainer.engine.profiling import Profiler
 from trainer.engine.progress import Progress
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.engine.shortcuts.frozen_features import use_frozen_features
-from trainer.engine.state import TrainState, load_part
+from trainer.engine.state import TrainState, load_part, receive
 from trainer.engine.tracing import traced
 from trainer.errors import Refused, abridge
 from trainer.optim.averaging import WeightAverage
@@ -33,35 +38,41 @@ from trainer.optim.groups import NamedParameters, freeze
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.phases import Phase, plan_phases
 from trainer.optim.scheduler import Length, build_scheduler, refuse_doubts
+from trainer.runner.determinism import settling_determinism
+from trainer.runner.recompute import recompute_activations
 from trainer.runner.runner import Runner
-from trainer.runner.strategies.auto import build_strategy
+from trainer.runner.strategies.auto import memory_for_each, wants_sharding
 from trainer.schema import Schema
 from trainer.seeding import derive, seed_everything
-from trainer.store.checkpoints import Parts
+from trainer.store.checkpoints import Stored
 from trainer.tasks.auto import build_task
 
 
 def build(
-    config: Config, data: Data, runner: Runner, observer: Observer, checkpoint: Parts | None = None
+    config: Config, data: Data, runner: Runner, observer: Observer, checkpoint: Stored | None = None
 ) -> TrainState:
     """Every replica calls this at the same time. Whatever cannot work is refused here, before anything is written."""
     group, length = runner.group, _length(config, data)
+    memory = memory_for_each(runner)
     with group.sharing_errors(), unaware_of_ranks():
-        loader, objective, modes, dry_run = _build_and_try_either_reading(config, data, runner, length)
+        with _settling_kernels(config, runner, observer.notice):
+            loader, objective, modes, dry_run = _build_and_try_either_reading(config, data, runner, length, memory)
         model, task = objective.model, objective.task
-        if checkpoint:
-            load_part("model", model, checkpoint)
-            load_part("task_tensors", objective.task_tensors, checkpoint)
-        elif config.model.weights:
+        if config.model.weights and not checkpoint:
             warm_start.start_from_weights(model, config, loader.data, observer.notice)
         _refuse_uncuttable(config, objective.traits, runner.choices.replicas)
         for notice in _notices(loader.data.schema, objective, modes, dry_run):
             observer.notice(notice)
+
+    strategy = distribute(config, objective, dry_run, memory, observer.notice)
+    parts = receive(checkpoint, objective, strategy) if checkpoint else {}
+
+    with group.sharing_errors(), unaware_of_ranks():
+        load_part("model", model, parts)
+        load_part("task_tensors", objective.task_tensors, parts)
         loader = use_frozen_features(config, objective, loader, observer)
         if runner.choices.compile:
             objective.compile_training()
-
-    strategy = build_strategy(runner, objective)
 
     with group.sharing_errors():
         monitor, where = config.train.monitor, located("train.monitor", config.origins)
@@ -92,7 +103,7 @@ def build(
             means=RunningMeans(group),
         )
         _refuse_unworkable(state)
-        state.load_state_dict(checkpoint or {})
+        state.load_state_dict(parts)
     return state
 
 
@@ -120,34 +131,59 @@ def build_model(config: ModelConfig, sizes: dict[str, object]) -> nn.Module:
 
 
 def _build_and_try_either_reading(
-    config: Config, data: Data, runner: Runner, length: Length
+    config: Config, data: Data, runner: Runner, length: Length, memory: float
 ) -> tuple[Loader, Objective, Modes, DryRun]:
     """Some data can be presented in two ways, of which a model may take only the second."""
     refusals = []
     for schema in filter(None, (data.schema, data.other_reading)):
         loader = Loader(replace(data, schema=schema), config.data, config.seed, runner)
         try:
-            return loader, *_build_and_try(config, loader, length)
+            return loader, *_build_and_try(config, loader, length, memory)
         except Refused as refusal:
             refusals.append(refusal)
     raise refusals[0]
 
 
-def _build_and_try(config: Config, loader: Loader, length: Length) -> tuple[Objective, Modes, DryRun]:
-    schema, runner, traits = loader.data.schema, loader.runner, LossTraits()
-    objective = build_objective(config, schema, runner, traits)
-    objective.context.total_steps = length.steps
-    if any(nn.parameter.is_lazy(parameter) for parameter in objective.parameters()):
-        _size_lazy_layers(objective, config, loader)
-    freeze(NamedParameters(objective.model, objective.task_tensors), config.optim)
+def _build_and_try(config: Config, loader: Loader, length: Length, memory: float) -> tuple[Objective, Modes, DryRun]:
+    runner, traits = loader.runner, LossTraits()
 
-    throwaway = build_objective(config, schema, runner, traits, _copy_of(objective.model, config.model))
-    throwaway.context.total_steps = length.steps
-    freeze(NamedParameters(throwaway.model, throwaway.task_tensors), config.optim)
-    trier = Trier(throwaway, config, loader)
-    dry_run = trier.run()
-    speed_up_convolutions(objective.model, throwaway.model, trier.try_batches, config)
+    def make(model: nn.Module | None = None) -> Objective:
+        made = build_objective(config, loader.data.schema, runner, traits, model)
+        made.context.total_steps = length.steps
+        if any(nn.parameter.is_lazy(parameter) for parameter in made.parameters()):
+            _size_lazy_layers(made, config, loader)
+        freeze(NamedParameters(made.model, made.task_tensors), config.optim)
+        return made
+
+    objective = make()
+    if wants_sharding(runner, objective, memory):
+        # There is no room for a copy, so the first one is the throwaway, and the seed gives the same again.
+        dry_run = _dry_run(Trier(objective, config, loader), shards=True)
+        del objective
+        gc.collect()
+        objective = make()
+    else:
+        trier = Trier(make(_copy_of(objective.model, config.model)), config, loader)
+        dry_run = _dry_run(trier, shards=False)
+        speed_up_convolutions(objective.model, trier.objective.model, trier.try_batches, config)
+    recompute_activations(objective.model, config.runner.recompute)
     return objective, Modes(objective), dry_run
+
+
+def _dry_run(trier: Trier, shards: bool) -> DryRun:
+    objective, choices = trier.objective, trier.objective.runner.choices
+    recompute_activations(objective.model, trier.config.runner.recompute)
+    dry_run = trier.run()
+    if choices.replicas > 1 and (shards or choices.strategy == "ddp" or choices.device == "cuda"):
+        phases = [phase.name for phase in trier.phases]
+        dry_run.calls = find_call_pattern(objective, trier.modes, trier.samples, phases)
+    return dry_run
+
+
+def _settling_kernels(config: Config, runner: Runner, notice: Callable[[str], None]) -> AbstractContextManager[None]:
+    """A CPU's kernels repeat exactly as they are."""
+    wanted = config.runner.deterministic
+    return settling_determinism(wanted is True, notice) if wanted and runner.device.type == "cuda" else nullcontext()
 
 
 def _copy_of(model: nn.Module, config: ModelConfig) -> nn.Module | None:
@@ -219,7 +255,7 @@ def _refuse_unworkable(state: TrainState) -> None:
 
 
 def _notices(schema: Schema, objective: Objective, modes: Modes, dry_run: DryRun) -> list[str]:
-    notices = list(dry_run.notices)
+    notices = [*objective.runner.choices.gpu_faults, *dry_run.notices]
     if modes.kept_in_eval_mode:
         notices.append(f"Staying in eval mode, as the constructor left them: {abridge(modes.kept_in_eval_mode, 6)}.")
     is_padded = any(field.has_mask for field in schema.inputs.values())

@@ -1,7 +1,7 @@
 """Try a batch on a throwaway copy of the model and the task, so that what cannot work is refused before training."""
 
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, map_tensors
 from trainer.engine import probes
+from trainer.engine.call_pattern import CallPattern
 from trainer.engine.loader import Loader
 from trainer.engine.means import qualified
 from trainer.engine.modes import Modes
@@ -37,6 +38,9 @@ class DryRun:
     term_names: list[str] = field(default_factory=list)  # of the losses that validation gives
     logged_names: list[str] = field(default_factory=list)  # of the numbers that the task logs in validation
     notices: list[str] = field(default_factory=list)
+    batch: Batch | None = None  # the training batch that was tried
+    has_sparse_gradients: bool = False
+    calls: CallPattern = field(default_factory=CallPattern)  # looked for only if replicas must keep in step
 
 
 class Trier:
@@ -52,7 +56,7 @@ class Trier:
         self.samples = loader.first_batch("train", _CHECKED_TARGETS if config.task.loss else probes.SAMPLES)
         self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits if split != "train"}
         self.batches["train"] = self.samples.rows(0, size)
-        self.seen = DryRun()
+        self.seen = DryRun(batch=self.batches["train"])
 
     def run(self) -> DryRun:
         criterion = self.task.criterion
@@ -79,12 +83,23 @@ class Trier:
         self.modes.train()
         self.objective.zero_grad()
         batch = self.batches["train"].map(Tensor.clone)
-        with tolerating_one_sample(self.objective) if batch.size == 1 else nullcontext():
+        reached: set[Tensor] = set()
+
+        def note_gradient(parameter: Tensor) -> None:
+            if parameter.grad is not None:
+                reached.add(parameter)
+                self.seen.has_sparse_gradients |= parameter.grad.is_sparse
+            parameter.grad = None  # at once, since there may be no room for all of a model that is to be sharded
+
+        with tolerating_one_sample(self.objective) if batch.size == 1 else nullcontext(), ExitStack() as hooks:
+            for parameter in self.objective.parameters():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(note_gradient))
             terms, _ = self._try_loss(batch, self.seen.layers if not self.seen.layers else [])
             loss = torch.stack([term.total for term in terms.values() if term.total.requires_grad] or [torch.zeros(())])
             if loss.requires_grad:
                 loss.sum().backward()
-        if all(parameter.grad is None for parameter in parameters):
+        if not any(parameter in reached or parameter.grad is not None for parameter in parameters):
             trained = f"that the phase {phase} trains" if phase else "that trains"
             raise Refused(f"The loss does not depend on any parameter {trained}. Is the output detached, or an argmax?")
         self.objective.zero_grad()

@@ -24,16 +24,17 @@ def infer(
     objective.context.training = False
     for batch in batches:
         results, start = [], 0
-        while start < batch.size:
-            part = batch.rows(start, start + (micro_batch_size or batch.size))
-            try:
-                with torch.set_grad_enabled(objective.traits.needs_gradients):
-                    results.append(compute(objective.runner.place(part)))
-                start += part.size
-            except (RuntimeError, MemoryError) as error:
-                if part.size == 1 or not is_out_of_memory(error):
-                    raise
-                micro_batch_size = math.ceil(part.size / 2)
+        with objective.inference():
+            while start < batch.size:
+                part = batch.rows(start, start + (micro_batch_size or batch.size))
+                try:
+                    with torch.set_grad_enabled(objective.traits.needs_gradients):
+                        results.append(compute(objective.runner.place(part)))
+                    start += part.size
+                except (RuntimeError, MemoryError) as error:
+                    if part.size == 1 or not is_out_of_memory(error):
+                        raise
+                    micro_batch_size = math.ceil(part.size / 2)
         yield results
 
 

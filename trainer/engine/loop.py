@@ -175,17 +175,18 @@ class Loop:
                 if self.group.is_leader:
                     progress.log_length = self.log.sync()
             parts = self.state.state_dict()
-            with self.group.sharing_errors():
+            with self.group.sharing_errors(), self.state.strategy.gathering(parts) as whole:
                 if self.group.is_leader:
-                    self.checkpoints.save(progress.step, parts, progress.best_step, self.saving.keep)
+                    self.checkpoints.save(progress.step, whole, progress.best_step, self.saving.keep)
         self.saved_at, self.saved_step = self.clock, progress.step
 
     def _call(self, methods: list[Callable[..., None]], *arguments: Any) -> None:
         """Call callbacks, which may well switch the model to eval mode and back, or forget to."""
         if not methods:
             return
-        for method in methods:
-            method(self.view, *arguments)
+        with self.state.strategy.inference(calls_model=False):
+            for method in methods:
+                method(self.view, *arguments)
         if self.state.model.training:
             self.state.modes.keep_exceptions()
         else:

@@ -1,7 +1,7 @@
 """The model and the task as one module, whose forward is a batch's loss. That is what a strategy wraps."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -44,6 +44,8 @@ class Objective(nn.Module):
         self.context.findings = traits.findings
         self.calls_model_itself = overrides(task, "compute_loss")
         self._stand_ins: list[Callable[..., Any]] = [model, model]  # for evaluation and for training
+        # Wraps passes with no backward pass. A strategy that has sharded the model puts its own here.
+        self.inference: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.task: Task
         vars(self)["task"] = task  # not as a child, which would hold the same parameters twice
 

@@ -77,6 +77,8 @@ def _runner(runner: Runner) -> str:
         _plural(choices.replicas, "replica"),
         _plural(choices.threads, "thread"),
     ]
+    if choices.replicas > 1:
+        parts.append(choices.strategy)
     if choices.compile:
         parts.append("compiled")
     return ", ".join(parts)
@@ -93,7 +95,7 @@ def versions() -> dict[str, str]:
 
 def hardware(runner: Runner) -> dict[str, Any]:
     name = torch.cuda.get_device_name(runner.device) if runner.device.type == "cuda" else platform.machine()
-    chosen = {key: value for key, value in vars(runner.choices).items() if key != "indices"}
+    chosen = {key: value for key, value in vars(runner.choices).items() if key not in ("indices", "gpu_faults")}
     return {"system": platform.system(), "name": name, "cores": cores(), **chosen}
 
 

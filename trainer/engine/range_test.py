@@ -32,6 +32,8 @@ def settle_rate(config: Config, data: Data, choices: Choices, notice: Callable[[
         return config
     if config.optim.phases:
         raise Refused("optim.lr=auto follows one loss, and optim.phases has several. Give a rate.")
+    if choices.replicas > 1 and choices.strategy == "fsdp":
+        raise Refused("optim.lr=auto trains a whole model on one replica, which fsdp is meant to avoid. Give a rate.")
     at_lowest = with_values(replace(config, callbacks=None), {"optim.lr": _LOWEST})
     with unaware_of_ranks():
         losses = _losses_by_rate(build(at_lowest, data, Runner(replace(choices, compile=False), Group()), Observer()))

@@ -16,7 +16,7 @@ from trainer.engine.prepare import load_data, with_every_default
 from trainer.engine.range_test import settle_rate
 from trainer.engine.recipes import Values, apply_recipe
 from trainer.engine.refit import refit
-from trainer.engine.state import TrainState, load_scored
+from trainer.engine.state import TrainState, load_scored, receive
 from trainer.errors import TrainerError, explain
 from trainer.runner.choices import Choices
 from trainer.runner.group import Group
@@ -61,7 +61,7 @@ def _start(config: Config, runner: Runner, observer: Observer, held: ExitStack) 
         config, derived = apply_recipe(config, data)
         if group.is_leader:
             config = settle_rate(config, data, runner.choices, observer.notice)
-    state = build(group.broadcast(config), data, runner, observer, earlier.parts if earlier else None)
+    state = build(group.broadcast(config), data, runner, observer, earlier.checkpoint if earlier else None)
 
     with group.sharing_errors():
         record = _describe(state, derived)
@@ -149,6 +149,6 @@ def _test_best(state: TrainState, loop: Loop, folder: Path) -> tuple[Scores, Sco
         with state.scored_weights():
             return loop.evaluator().score_beside_baseline("test")
     with group.sharing_errors():
-        parts = Checkpoints(folder).load_scored(best) if group.is_leader else None
-    load_scored(state.objective, group.broadcast(parts))
+        stored = Checkpoints(folder).open_scored(best) if group.is_leader else None
+    load_scored(state.objective, receive(group.broadcast(stored), state.objective, state.strategy))
     return loop.evaluator().score_beside_baseline("test")

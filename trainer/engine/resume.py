@@ -21,7 +21,7 @@ from trainer.errors import Refused
 from trainer.optim.scheduler import takes_optimizer
 from trainer.schema import Schema
 from trainer.store import trust
-from trainer.store.checkpoints import Checkpoints, Parts
+from trainer.store.checkpoints import Checkpoints, Stored
 from trainer.store.folder import Record, RunFolder, check_same_data, locked, refuse_if_taken
 
 Changes = dict[str, tuple[Any, Any]]  # each key with its old and new value
@@ -36,7 +36,7 @@ class Earlier:
     encoder: Encoder | None
     record: Record
     changes: Changes
-    parts: Parts | None
+    checkpoint: Stored | None
 
 
 def open_earlier(config: Config, held: ExitStack, notice: Notice) -> Earlier | None:

@@ -24,7 +24,8 @@ from trainer.optim.phases import Phase
 from trainer.optim.scheduler import Length
 from trainer.runner.runner import Runner
 from trainer.runner.strategies.strategy import Strategy
-from trainer.store.checkpoints import Parts
+from trainer.shards import is_sharded, local_shard
+from trainer.store.checkpoints import Parts, Stored
 from trainer.tasks.task import Task, overrides
 
 # These may differ between replicas. The leader's are saved under their own names, and all under "replicas".
@@ -109,12 +110,28 @@ class TrainState:
     def _check_finite(self) -> None:
         when = f"after step {self.progress.step}"
         for parameter, name in self.parameters.names.items():
-            if parameter.requires_grad and not _is_finite(parameter.detach()):
+            if parameter.requires_grad and not _is_finite(local_shard(parameter.detach())):
                 raise Failed(f"The weights of {name} are not finite {when}. Try a lower optim.lr.")
         for name, buffer in self.model.named_buffers():
             is_dense = buffer.layout == torch.strided
             if is_dense and (buffer.isnan().any() or ("running_" in name and buffer.isinf().any())):
                 raise Failed(f"The buffer {name} is not finite {when}.")
+
+
+def receive(stored: Stored, objective: Objective, strategy: Strategy) -> Parts:
+    """This replica's share of a checkpoint on the leader's disk, sent a tensor at a time. Every replica must ask."""
+    group = strategy.runner.group
+    if group.size == 1:
+        return stored.read()
+    weights = dict.fromkeys(("model", "ema"), objective.model.state_dict())
+    weights["task_tensors"] = objective.task_tensors.state_dict()
+
+    def from_leader(file: str, name: str) -> Tensor:
+        whole = group.broadcast(stored.read_tensor(file, name) if group.is_leader else None)
+        is_per_weight = is_sharded(weights[file].get(name)) if file in weights else name.startswith("optimizer")
+        return strategy.shard(whole) if is_per_weight else whole
+
+    return stored.read(from_leader)
 
 
 def load_scored(objective: Objective, parts: Parts) -> None:

@@ -115,8 +115,7 @@ class Stepper:
             with self.strategy.passing(batch, is_last=batch is batches[-1]):
                 terms = self.strategy.compute_loss(batch)
                 loss, count = self._combine(terms, batch.size, stand_in, counts)
-                if loss.requires_grad:
-                    self.strategy.backward(loss, stand_in or nonzero(count))
+                self.strategy.backward(loss, stand_in or nonzero(count))
             total_loss = loss.detach() if total_loss is None else total_loss + loss.detach()
             total_count = total_count + count
         return self._no_loss() if total_loss is None else total_loss, total_count, stand_in
@@ -149,10 +148,11 @@ class Stepper:
     def _count_terms(self, batches: list[Batch], seed: int) -> dict[str, float]:
         """Each term's count over the whole step, from forward passes that leave no trace."""
         snapshot, own = Snapshot(self.objective), Counter[str]()
-        for batch in batches:
-            with torch.set_grad_enabled(self.traits.needs_gradients), self.strategy.passing(batch, is_last=False):
-                terms = self.objective(batch.map(Tensor.clone))
-            own.update({name: float(term.count) for name, term in terms.items()})
+        with self.strategy.inference(), torch.set_grad_enabled(self.traits.needs_gradients):
+            for batch in batches:
+                with self.strategy.passing(batch, is_last=False):
+                    terms = self.objective(batch.map(Tensor.clone))
+                own.update({name: float(term.count) for name, term in terms.items()})
         snapshot.restore()
         seed_everything(seed)
         return dict(sum(self.group.all_gather_object(own), Counter()))
@@ -164,7 +164,7 @@ class Stepper:
             with self.strategy.passing(batch, is_last=False):
                 return self.objective.output(batch.map(Tensor.clone))
 
-        runs_twice = len(batches) > 1
+        runs_twice = max(step.sizes) > (self.micro_batch_size or math.inf)  # on every replica or on none
         snapshot = Snapshot(self.objective) if runs_twice else None
         with torch.set_grad_enabled(not runs_twice):
             outputs = [forward(batch) for batch in batches]
@@ -175,16 +175,17 @@ class Stepper:
 
         seed_everything(derive(self.state.config.seed, "loss", self.context.step))  # the same on every replica
         loss, count = self._combine(self.objective.loss(output, batch), step.size, None, None)
-        if loss.requires_grad:
-            self.strategy.backward(loss, nonzero(count))
+        self.strategy.backward(loss, nonzero(count))
         if not self.group.is_leader:  # each has the whole loss, and the whole gradient of the task's parameters
             self.objective.zero_grad()
             self._noted.clear()
             loss, count = self._no_loss(), 0
 
         seed_everything(seed)
-        for index, leaf in enumerate(leaves):
-            whole_batch.backward_from(leaf, forward(batches[index]) if runs_twice else outputs[index])
+        for leaf, part, part_output in zip(leaves, batches, outputs, strict=True):
+            recorded = forward(part) if runs_twice else part_output
+            with self.strategy.passing(part, is_last=False):  # for activations that are computed again
+                whole_batch.backward_from(leaf, recorded)
         return loss.detach(), count, None
 
     def _passes_that_fit(self, phase: Phase, step: Step, seed: int) -> tuple[Tensor, Count, int | None]:

@@ -1,6 +1,7 @@
 """Settle each `auto` under `runner`."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from trainer.config.settings import RunnerConfig
 from trainer.errors import Refused
 from trainer.processes import cores
+from trainer.runner.gpus import find_faults
 
 _MOST_AUTO_THREADS = 16  # past this, the models that people train on a CPU wait on each other more than they gain
 
@@ -20,6 +22,8 @@ class Choices:
     precision: str
     compile: bool
     indices: tuple[int, ...] = ()  # of the GPUs, one for each replica on this machine
+    strategy: str = "auto"  # until the model is built
+    gpu_faults: tuple[str, ...] = ()  # why `auto` passed over any GPU
 
     def device_of(self, local_rank: int) -> torch.device:
         return torch.device("cuda", self.indices[local_rank]) if self.device == "cuda" else torch.device(self.device)
@@ -30,7 +34,9 @@ def choose(asked: RunnerConfig, earlier: Choices | None = None, launched: tuple[
 
     `launched` is the number of replicas in all and on this machine, when a launcher such as torchrun has fixed them.
     """
-    device, indices = _devices(asked.device, earlier)
+    # Under a launcher, every rank would try every GPU. Each tries its own when it starts.
+    faults = find_faults(range(torch.cuda.device_count())) if asked.device == "auto" and not launched else {}
+    device, indices = _devices(asked.device, unusable=faults.keys())
     earlier = earlier if earlier and earlier.device == device else None
     most = {"cuda": len(indices), "mps": 1}.get(device)
     if launched and asked.replicas not in ("auto", launched[0]):
@@ -55,14 +61,20 @@ def choose(asked: RunnerConfig, earlier: Choices | None = None, launched: tuple[
     if precision == "auto":
         precision = earlier.precision if earlier else "fp32" if device != "cuda" else "auto"
     compiled = asked.compile if asked.compile != "auto" else bool(earlier and earlier.compile)
-    return Choices(device, replicas, threads, precision, compiled, indices[:local])
+    strategy: str = asked.strategy
+    if strategy == "auto" and earlier and earlier.replicas == replicas:
+        strategy = earlier.strategy  # another would add in another order
+    gpu_faults = tuple(f"GPU {index} is left out, since nothing runs on it: {why}" for index, why in faults.items())
+    return Choices(device, replicas, threads, precision, compiled, indices[:local], strategy, gpu_faults)
 
 
-def _devices(asked: str | tuple[int, ...], earlier: Choices | None) -> tuple[str, tuple[int, ...]]:
+def _devices(asked: str | tuple[int, ...], unusable: Collection[int]) -> tuple[str, tuple[int, ...]]:
+    """The kind of device and, for CUDA, the GPUs' indices."""
     # device_count asks the driver's management library and does not start CUDA, so this process can still fork.
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if asked == "auto":
-        asked = earlier.device if earlier and counts.get(earlier.device) else next(k for k, n in counts.items() if n)
+        gpus = tuple(index for index in range(counts["cuda"]) if index not in unusable)
+        asked = gpus or ("mps" if counts["mps"] else "cpu")
     if isinstance(asked, str) and (match := re.fullmatch(r"cuda:(\d+)", asked)):
         asked = (int(match[1]),)
     device, indices = (asked, tuple(range(counts["cuda"]))) if isinstance(asked, str) else ("cuda", asked)

@@ -2,9 +2,12 @@
 
 import itertools
 import os
+import re
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
@@ -14,12 +17,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.errors import Failed
+from trainer.errors import Failed, Refused
 from trainer.runner.group import Group
 
 # A peer that dies is noticed at once. This only bounds the wait for a slow one, such as one preparing large data.
 _PATIENCE = timedelta(hours=2)
 _MOST_SHARED_BYTES = 64 << 20
+_FROM_TRANSPORT = re.compile(r"gloo/transport|Connection (closed|reset) by peer")
 
 
 class LostContact(Failed):
@@ -61,7 +65,13 @@ class Distributed(Group):
         tensor.copy_(dense)
 
     def close(self) -> None:
-        dist.destroy_process_group()
+        """Leave the group. After an error that is left to the end of the process.
+
+        The others may be inside a collective that this replica will never join, and NCCL would wait for that to end.
+        """
+        error = sys.exception()
+        if error is None or isinstance(error, Refused):  # a refusal is raised on all replicas at the same point
+            dist.destroy_process_group()
 
     def _deal(self, parts: list[Any] | None) -> Any:
         box = [None]
@@ -99,11 +109,26 @@ class Local(Distributed):
             tensor += row
 
 
+@contextmanager
+def noticing_lost_contact() -> Iterator[None]:
+    """For a pass that communicates as it goes, in which a lost peer must not be taken for a fault in the model."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or _FROM_TRANSPORT.search(str(error)):
+            raise _lost_contact(error) from None
+        raise
+
+
+def _lost_contact(error: RuntimeError) -> LostContact:
+    return LostContact(f"Lost contact with another replica: {str(error).splitlines()[0]}")
+
+
 def _call(collective: Callable[..., Any], *arguments: Any) -> None:
     try:
         collective(*arguments)
     except RuntimeError as error:
-        raise LostContact(f"Lost contact with another replica: {str(error).splitlines()[0]}") from None
+        raise _lost_contact(error) from None
 
 
 def _for_this_attempt(store: dist.Store, rank: int, size: int) -> dist.Store:

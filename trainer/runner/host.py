@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from trainer.runner.determinism import keeping_kernel_choices
+
 
 @contextmanager
 def tuned_for_speed(threads: int) -> Iterator[None]:
@@ -19,7 +21,7 @@ def tuned_for_speed(threads: int) -> Iterator[None]:
     torch.set_num_threads(threads)
     _keep_freed_memory()
     try:
-        with keeping_generators(), torch.inference_mode(False), torch.enable_grad():
+        with keeping_generators(), keeping_kernel_choices(), torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         torch.set_flush_denormal(flushed_denormals)

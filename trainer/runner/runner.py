@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from trainer.config.settings import RunnerConfig
 from trainer.data.batch import Batch
+from trainer.errors import Refused
 from trainer.runner.choices import Choices, choose
 from trainer.runner.distributed import Distributed, under_torchrun
+from trainer.runner.gpus import fault_of
 from trainer.runner.group import Group
 from trainer.runner.host import tuned_for_speed
 from trainer.runner.precision import HALF_TYPES
@@ -22,6 +24,8 @@ class Runner:
         self.device = choices.device_of(group.local_rank)
         self._copies: Any = None
         if self.device.type == "cuda":
+            if fault := fault_of(self.device.index):
+                raise Refused(f"runner.device: nothing runs on {self.device}: {fault}\nTry runner.device=cpu.")
             torch.cuda.set_device(self.device)
             self._copies = torch.cuda.Stream()
         if choices.precision == "auto":
@@ -64,7 +68,7 @@ class Runner:
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self._copies is None or tensor.is_cuda:
-            return tensor.to(self.device)
+            return tensor.to(self.device)  # blocking, or MPS would read the host's tensor after it has been freed
         # The host runs ahead of the GPU, so on a stream of its own this copy overlaps the steps before it.
         with torch.cuda.stream(self._copies):
             copy = tensor.pin_memory().to(self.device, non_blocking=True)

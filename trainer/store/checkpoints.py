@@ -6,10 +6,11 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -28,6 +29,40 @@ _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 class Damaged(Refused):
     pass
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint that has been found whole. Its tensors are still on disk, so this is cheap to send to replicas."""
+
+    path: Path
+    format: int
+    encoded: dict[str, Any]  # each part, as state.json has it
+    tensor_names: dict[str, list[str]]  # by the stem of their file
+    applies_average: bool = False  # the model is read with the averaged weights, if the run kept an average
+
+    def read(self, get_tensor: Callable[[str, str], Tensor] | None = None) -> Parts:
+        """`get_tensor` stands in for `read_tensor`, and is called in the same order on every replica."""
+        files = {
+            file: {name: get_tensor(file, name) for name in names} if get_tensor else self._read_file(file)
+            for file, names in self.tensor_names.items()
+        }
+        tensors = files.pop("state", {})
+        parts = {name: state.decode(part, tensors) for name, part in self.encoded.items()}
+        parts = migrate.checkpoint(parts | {name: files[name] | parts[name] for name in files}, self.format)
+        if self.applies_average:
+            parts["model"] |= parts.pop("ema", {})
+        return parts
+
+    def read_tensor(self, file: str, name: str) -> Tensor:
+        # Opened anew, since whatever has been read stays in memory for as long as the file is mapped.
+        with safe_open(self.path / f"{file}.safetensors", "pt") as tensors:
+            return tensors.get_tensor(name).clone()
+
+    def _read_file(self, file: str) -> dict[str, Tensor]:
+        tensors = load_file(self.path / f"{file}.safetensors")
+        # Weights are copied into a module. The rest is trained on in place, and outlives its file.
+        return tensors if file in _WEIGHTS else {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 class Checkpoints:
@@ -62,8 +97,8 @@ class Checkpoints:
                 raise
             self._prune(keep)
 
-    def load(self, step: int, only: Collection[str] | None = None) -> Parts:
-        """Every part, or `only` these, which may spare reading the optimizer's state."""
+    def open(self, step: int, only: Collection[str] | None = None) -> Stored:
+        """Check every part, or `only` these, which may spare reading the optimizer's state."""
         path = self.path(step)
         try:
             manifest = self._manifest(step)
@@ -76,21 +111,20 @@ class Checkpoints:
 
             parts = json.loads(checked("state.json").read_bytes())
             parts = {name: part for name, part in parts.items() if only is None or name in only}
-            weights = {name: load_file(checked(f"{name}.safetensors")) for name in _WEIGHTS if name in parts}
-            tensors = {}
+            files = [name for name in _WEIGHTS if name in parts]
             if only is None or state.refers_to_tensors(parts):
-                # Copied, since these are trained on in place and outlive their file.
-                tensors = {name: tensor.clone() for name, tensor in load_file(checked("state.safetensors")).items()}
+                files.append("state")
+            names = {file: list(safe_open(checked(f"{file}.safetensors"), "pt").keys()) for file in files}
         except (*_UNREADABLE, SafetensorError) as error:
             raise Damaged(f"The checkpoint {path} is damaged: {error}.") from None
-        parts = {name: state.decode(part, tensors) for name, part in parts.items()}
-        parts |= {name: weights[name] | parts[name] for name in weights}
-        return migrate.checkpoint(parts, manifest["format"])
+        return Stored(path, manifest["format"], parts, names)
+
+    def open_scored(self, step: int) -> Stored:
+        """The model and the task as evaluation scored them."""
+        return replace(self.open(step, only=_SCORED), applies_average=True)
 
     def load_scored(self, step: int) -> Parts:
-        """The model and the task as evaluation scored them: with the averaged weights, if the run kept an average."""
-        parts = self.load(step, only=_SCORED)
-        return parts | {"model": parts["model"] | parts.pop("ema", {})}
+        return self.open_scored(step).read()
 
     def scored_weights(self, step: int) -> dict[str, Any]:
         return self.load_scored(step)["model"]
@@ -112,20 +146,20 @@ class Checkpoints:
         except (OSError, SafetensorError) as error:
             raise Damaged(f"{self.refit_path(step)} is damaged: {error}. Delete it and resume the run.") from None
 
-    def load_newest(self, notice: Callable[[str], None]) -> Parts | None:
+    def load_newest(self, notice: Callable[[str], None]) -> Stored | None:
         """The newest checkpoint that is whole; None if there never was one. Damaged ones are set aside, not deleted."""
         self._settle_replaced()
         damaged: dict[int, Damaged] = {}
         for step in reversed(self.steps()):
             try:
-                parts = self.load(step)
+                stored = self.open(step)
             except Damaged as error:
                 damaged[step] = error
                 continue
             for newer, damage in damaged.items():
                 notice(f"{damage} Going on from step {step}.")
                 self.path(newer).rename(self.folder / f"damaged-{newer:08d}-{os.urandom(3).hex()}")
-            return parts
+            return stored
         if damaged:
             raise Refused("\n".join([*map(str, damaged.values()), "There is no earlier one to go on from."]))
         return None

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from trainer.errors import Failed
+from trainer.shards import LazyTensor
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque}
 
 
-def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def encode(value: Any, name: str, tensors: dict[str, Any]) -> Any:
     """JSON for the value. Its tensors go into `tensors`, under names that begin with `name`."""
     if isinstance(value, Tensor) and value.layout != torch.strided:
         coordinates = value.detach().to_sparse_coo().coalesce()
@@ -25,11 +26,11 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         }
     if isinstance(value, Tensor) and value.dtype == torch.complex128:
         return {"complex": encode(torch.view_as_real(value.resolve_conj()), name, tensors)}
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, Tensor | LazyTensor | np.ndarray):
         while name in tensors:  # as for the keys 1 and "1"
             name += "'"
-        tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        return {"tensor" if isinstance(value, Tensor) else "array": name}
+        tensors[name] = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+        return {"array" if isinstance(value, np.ndarray) else "tensor": name}
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

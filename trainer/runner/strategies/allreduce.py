@@ -1,121 +1,55 @@
-"""`runner.strategy=allreduce`: a step's gradients, buffers and totals are summed over the replicas in one message."""
+"""`runner.strategy=allreduce`: one message after the backward pass. The other strategies build on this."""
 
-import torch
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
 from torch import Tensor, nn
 
+from trainer.data.batch import Batch
 from trainer.data.source import Step
-from trainer.runner.group import Group
+from trainer.runner.norms import synchronised, tolerating_one_sample
 from trainer.runner.runner import Runner
+from trainer.runner.strategies.message import Message
 from trainer.runner.strategies.strategy import Strategy, Totals
 
 
 class AllReduce(Strategy):
-    def __init__(self, runner: Runner, module: nn.Module) -> None:
+    def __init__(self, runner: Runner, module: nn.Module, norms: Sequence[nn.Module]) -> None:
+        """`norms` are the batch norms that take their statistics over all replicas."""
         super().__init__(runner, module)
         runner.replicate(module)
+        self.norms = norms
+        self.missing_passes = 0  # how many fewer this replica makes in this step than the one with the largest share
+        self._common_batches: list[Batch] = []  # those of the passes that every replica makes
         self._messages: dict[int, Message] = {}  # one for each optimizer's list of parameters
+
+    def micro_batches(self, step: Step, size: int | None) -> list[Batch]:
+        batches = super().micro_batches(step, size)
+        passes = [len(range(0, share, size or step.size)) for share in step.sizes]
+        self.missing_passes = max(passes) - len(batches)
+        self._common_batches = batches[: min(passes)] if self.norms else []
+        return batches
+
+    def passing(self, batch: Batch, is_last: bool) -> AbstractContextManager[Any]:
+        if any(batch is common for common in self._common_batches):
+            return self._synchronising_norms(batch)
+        return super().passing(batch, is_last)
 
     def reduce(self, parameters: list[Tensor], totals: Totals, step: Step) -> Totals:
         if id(parameters) not in self._messages:
-            self._messages[id(parameters)] = Message(self.runner.group, self.module, parameters)
+            unreduced = [parameter for parameter in parameters if not self.reduces_in_backward(parameter)]
+            self._messages[id(parameters)] = Message(self.runner, self.module, unreduced)
         return self._messages[id(parameters)].reduce(totals, step.sizes)
 
+    def reduces_in_backward(self, parameter: Tensor) -> bool:
+        """Whether the backward pass has summed this parameter's gradient already."""
+        return False
 
-class Message:
-    """A flat tensor with a slot for each gradient and buffer.
-
-    A replica may have had no samples, and any parameter may have gone unused on some or all of them. One that went
-    unused everywhere is left without a gradient, as it would be on a single replica.
-    """
-
-    def __init__(self, group: Group, module: nn.Module, parameters: list[Tensor]) -> None:
-        self.group = group
-        self.parameters = parameters
-        self.buffers = _saved_buffers(module)
-        self._lay_out([])
-
-    def reduce(self, totals: Totals, sizes: list[int]) -> Totals:
-        """Sum the gradients in place. Buffers, such as running statistics, become those of the largest share."""
-        self._pack(totals, gives_buffers=self.group.rank == sizes.index(max(sizes)))
-        self.group.all_reduce(self.flat)
-        if not self.flat.is_cpu:
-            self.group.all_reduce(self.flags)
-        *uses, save_requests = self.flags.tolist()
-        used = [index for index, count in enumerate(uses) if count]
-        # Only a parameter that has had a gradient has a slot, so frozen ones cost nothing until they are unfrozen.
-        if not self.gradients.keys() >= set(used):
-            self._lay_out(sorted({*self.gradients, *used}))
-            return self.reduce(totals, sizes)
-        self._unpack(used)
-        loss, count = self.sums.clone()
-        return Totals(loss, count, bool(save_requests))
-
-    def _lay_out(self, indices: list[int]) -> None:
-        first, chosen = self.parameters[0], [self.parameters[index] for index in indices]
-        dtype = torch.float64 if first.dtype in (torch.float64, torch.complex128) else torch.float32
-        sizes = [_as_real(parameter).numel() for parameter in chosen]
-        sizes += [_encoded(getattr(owner, name), dtype).numel() for owner, name in self.buffers]
-        flag_count = len(self.parameters) + 1
-        self.flat = torch.zeros(sum(sizes) + 2 + flag_count, dtype=dtype, device=first.device)
-        *slots, self.sums, self.flags = self.flat.split([*sizes, 2, flag_count])
-        self.gradients = dict(zip(indices, map(_view_like, slots, chosen), strict=True))
-        self.buffer_slots = slots[len(chosen) :]
-        if not self.flat.is_cpu:  # the host reads the flags, and must not wait for the device to do so
-            self.flags = torch.zeros(flag_count)
-
-    def _pack(self, totals: Totals, gives_buffers: bool) -> None:
-        for index, slot in self.gradients.items():
-            gradient = self.parameters[index].grad
-            if gradient is None:
-                slot.zero_()
-            else:
-                slot.copy_(gradient.to_dense())
-        for (owner, name), slot in zip(self.buffers, self.buffer_slots, strict=True):
-            if gives_buffers:
-                slot.copy_(_encoded(getattr(owner, name), slot.dtype))
-            else:
-                slot.zero_()
-        self.sums[0].fill_(totals.loss)
-        self.sums[1].fill_(totals.count)
-        self.flags.numpy()[:] = [*(parameter.grad is not None for parameter in self.parameters), totals.save_requested]
-
-    def _unpack(self, used: list[int]) -> None:
-        for index in used:
-            parameter = self.parameters[index]
-            parameter.grad = self.gradients[index].to(parameter.dtype)
-        for (owner, name), slot in zip(self.buffers, self.buffer_slots, strict=True):
-            buffer = getattr(owner, name).detach()
-            values = slot if _fits(buffer, slot.dtype) else slot.to(torch.uint8).view(buffer.dtype)
-            buffer.copy_(values.view(buffer.shape))
-
-
-def _saved_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
-    """The owner and name of each dense buffer that a checkpoint holds. A module may replace the tensor itself."""
-    saved = module.state_dict().keys()
-    return [
-        (owner, name)
-        for prefix, owner in module.named_modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-        if f"{prefix}.{name}".lstrip(".") in saved and buffer.layout == torch.strided
-    ]
-
-
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _view_like(slot: Tensor, parameter: Tensor) -> Tensor:
-    """The slot with the parameter's shape and memory layout, which fused optimizers rely on."""
-    if parameter.is_complex():
-        return torch.view_as_complex(slot.view(*parameter.shape, 2))
-    return slot.as_strided(parameter.shape, parameter.stride())
-
-
-def _fits(buffer: Tensor, dtype: torch.dtype) -> bool:
-    return buffer.is_floating_point() and buffer.dtype.itemsize <= dtype.itemsize
-
-
-def _encoded(buffer: Tensor, dtype: torch.dtype) -> Tensor:
-    """A buffer as numbers that `dtype` holds exactly: its own values, or else its bytes."""
-    flat = buffer.detach().reshape(-1)
-    return flat if _fits(buffer, dtype) else flat.view(torch.uint8)
+    @contextmanager
+    def _synchronising_norms(self, batch: Batch) -> Iterator[None]:
+        with ExitStack() as stack:
+            if batch.size == 1:
+                stack.enter_context(tolerating_one_sample(self.module, but_for=self.norms))
+            stack.enter_context(synchronised(self.norms, self.runner.group))
+            yield

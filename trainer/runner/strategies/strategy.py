@@ -27,6 +27,8 @@ class Totals:
 
 
 class Strategy:
+    """Every replica must call each method at the same point, but for those that take a micro-batch."""
+
     def __init__(self, runner: Runner, module: nn.Module) -> None:
         """`module` is one whose forward gives a batch's loss. Every replica builds its strategy at the same time."""
         self.runner = runner
@@ -45,6 +47,8 @@ class Strategy:
 
     def backward(self, loss: Tensor, divisor: Tensor | float) -> None:
         """Add the gradient of `loss / divisor` to the parameters'."""
+        if not loss.requires_grad:
+            return
         if self._direct_backward and not isinstance(divisor, Tensor):
             self._direct_backward(loss, 1 / divisor)
         else:
@@ -62,3 +66,18 @@ class Strategy:
         if max_norm:
             torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
+
+    def inference(self, calls_model: bool = True) -> AbstractContextManager[Any]:
+        """Wraps forward passes with no backward pass, of which each replica may make any number.
+
+        `calls_model` is false around code that probably makes none, such as a callback.
+        """
+        return _NOTHING
+
+    def gathering(self, parts: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+        """Wraps the writing of a checkpoint's parts, and gives the leader what to write."""
+        return nullcontext(parts)
+
+    def shard(self, whole: Tensor) -> Tensor:
+        """What this replica keeps of a checkpoint's tensor that has a value for each of a parameter's."""
+        return whole
