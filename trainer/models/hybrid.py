@@ -57,7 +57,7 @@ class Hybrid(nn.Module):
         for _ in range(depth):
             layers += [nn.Linear(width if layers else features, width), nn.ReLU(), nn.Dropout(dropout)]
         self.body = nn.Sequential(*layers)
-        self.head = zero_linear(width if depth else features, 2 * horizon + self.smoothers.count)
+        self.head = zero_linear(width if depth else features, sum(self._head_sizes()))
         self.spread_head = zero_linear(self.head.in_features, horizon + len(quantiles)) if quantiles else None
 
     def forward(
@@ -78,7 +78,7 @@ class Hybrid(nn.Module):
             if self.covariates:
                 effects = self.relative_change * self.covariates(past[..., 1:], known, series, size / self.level)
                 values, effect = values - effects[:, :context], effects[:, context:]
-            factor, offset, adjusted = self.adjustment(values, seen)
+            factor, offset, adjusted, surprise = self.adjustment(values, seen)
             forecasts, scores, variances = self.smoothers(adjusted, seen)
             factor, offset = factor[:, context:], offset[:, context:]
 
@@ -93,9 +93,9 @@ class Hybrid(nn.Module):
                 facts = [unit.log().clamp(min=-7) / 3, noise, seen.mean(1, keepdim=True), others]
                 features = [shapes, (adjusted - level) * seen / unit, *facts, *([] if calendar is None else [calendar])]
             hidden = self.body(torch.cat(features, 1))
-            correction, season_gain, rescoring = self._bounded(self.head(hidden)).split(self._head_sizes(), 1)
+            correction, season_gain, surprise_gain, rescoring = self._bounded(self.head(hidden)).split(self._head_sizes(), 1)
             weights = (scores + rescoring).softmax(1)
-            forecast = _mixed(forecasts, weights) * factor + offset + correction * unit + season_gain * season + effect
+            forecast = (_mixed(forecasts, weights) + surprise_gain * surprise) * factor + offset + correction * unit + season_gain * season + effect
             outputs = forecast[..., None]
             if self.spread_head:
                 spread = self._spread(forecasts.detach(), weights.detach(), variances) * factor.detach()
@@ -109,7 +109,7 @@ class Hybrid(nn.Module):
         return self.learning * _BOUND * (outputs / _BOUND).tanh()
 
     def _head_sizes(self) -> list[int]:
-        return [self.horizon, self.horizon, self.smoothers.count]
+        return [self.horizon, self.horizon, 1, self.smoothers.count]
 
     def _spread(self, forecasts: Tensor, weights: Tensor, variances: Tensor) -> Tensor:
         """The standard deviation that the smoothers expect of their errors, with their disagreement."""

@@ -31,6 +31,7 @@ class Season(NamedTuple):
     factor: Tensor
     offset: Tensor
     adjusted: Tensor  # the window without its season, and with the trend in its gaps
+    surprise: Tensor  # for each step of the horizon, how far the last season lay from trend and pattern at that phase
 
 
 class SeasonalAdjustment(nn.Module):
@@ -49,7 +50,7 @@ class SeasonalAdjustment(nn.Module):
     def forward(self, values: Tensor, observed: Tensor) -> Season:
         if self.period == 1 or self.cycles < 2:
             nothing = values.new_zeros(values.shape[0], len(self.phases))
-            return Season(nothing + 1, nothing, values)
+            return Season(nothing + 1, nothing, values, nothing[:, values.shape[1] :])
         trend = self._trend(values, observed)
         base = trend.detach().clamp(min=0.05)
         added, added_errors = self._pattern(values - trend, observed)
@@ -61,7 +62,9 @@ class SeasonalAdjustment(nn.Module):
         factor = (1 + multiplies * shares).clamp(min=0.05).index_select(1, self.phases)
         offset = ((1 - multiplies) * added).index_select(1, self.phases)
         length = values.shape[1]
-        return Season(factor, offset, trend.lerp((values - offset[:, :length]) / factor[:, :length], observed))
+        adjusted = trend.lerp((values - offset[:, :length]) / factor[:, :length], observed)
+        surprise = (adjusted - trend)[:, -self.period :].index_select(1, self.phases[length:])
+        return Season(factor, offset, adjusted, surprise)
 
     def _trend(self, values: Tensor, observed: Tensor) -> Tensor:
         """The mean of the season around each step. Near either end it goes on at its overall slope."""
