@@ -30,6 +30,7 @@ class Field:
     # Set where a few values dwarf the rest, and none is negative: the most that may be predicted.
     ceiling: float | None = None
     season: int = 1  # of a series: the steps after which its pattern repeats
+    lags: tuple[tuple[int, ...], ...] = ()  # for each of `columns`: how many steps later the target follows it
     own_scales: bool = False  # the samples are from series of any size, and their values come raw
     comes_padded: bool = False  # by the user's own collate function, so that we have no mask to give
 

@@ -5,7 +5,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor, nn
 
-from trainer.models.covariates import Covariates, zero_linear
+from trainer.models.covariates import Covariates
 from trainer.models.smoothing import TINY, ExponentialSmoothers, SeasonalAdjustment, weighted_mean
 from trainer.schema import Schema
 
@@ -57,8 +57,8 @@ class Hybrid(nn.Module):
         for _ in range(depth):
             layers += [nn.Linear(width if layers else features, width), nn.ReLU(), nn.Dropout(dropout)]
         self.body = nn.Sequential(*layers)
-        self.head = zero_linear(width if depth else features, sum(self._head_sizes()))
-        self.spread_head = zero_linear(self.head.in_features, horizon + len(quantiles)) if quantiles else None
+        self.head = _zero_linear(width if depth else features, sum(self._head_sizes()))
+        self.spread_head = _zero_linear(self.head.in_features, horizon + len(quantiles)) if quantiles else None
 
     def forward(
         self,
@@ -93,9 +93,17 @@ class Hybrid(nn.Module):
                 facts = [unit.log().clamp(min=-7) / 3, noise, seen.mean(1, keepdim=True), others]
                 features = [shapes, (adjusted - level) * seen / unit, *facts, *([] if calendar is None else [calendar])]
             hidden = self.body(torch.cat(features, 1))
-            correction, season_gain, surprise_gain, rescoring = self._bounded(self.head(hidden)).split(self._head_sizes(), 1)
+            correction, season_gain, surprise_gain, rescoring = self._bounded(self.head(hidden)).split(
+                self._head_sizes(), 1
+            )
             weights = (scores + rescoring).softmax(1)
-            forecast = (_mixed(forecasts, weights) + surprise_gain * surprise) * factor + offset + correction * unit + season_gain * season + effect
+            forecast = (
+                (_mixed(forecasts, weights) + surprise_gain * surprise) * factor
+                + offset
+                + correction * unit
+                + season_gain * season
+                + effect
+            )
             outputs = forecast[..., None]
             if self.spread_head:
                 spread = self._spread(forecasts.detach(), weights.detach(), variances) * factor.detach()
@@ -115,6 +123,14 @@ class Hybrid(nn.Module):
         """The standard deviation that the smoothers expect of their errors, with their disagreement."""
         disagreement = _mixed((forecasts - _mixed(forecasts, weights)[:, None]).square(), weights)
         return 1.2 * ((weights * variances) @ self.smoothers.variance_growth + disagreement + TINY).sqrt()
+
+
+def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
+    """A layer that changes nothing at first. Random weights would be noise that takes long to unlearn."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 def _mixed(forecasts: Tensor, weights: Tensor) -> Tensor:

@@ -7,7 +7,14 @@ import numpy as np
 
 from trainer.data.encoders import calendar
 from trainer.data.encoders.series import SeriesEncoder
-from trainer.data.encoders.series_statistics import Scales, find_season, independent_series, moments, typical
+from trainer.data.encoders.series_statistics import (
+    Scales,
+    find_season,
+    independent_series,
+    moments,
+    telling_lags,
+    typical,
+)
 from trainer.data.readers.series.grid import Grid, Steps
 from trainer.data.readers.table.columns import Column
 from trainer.data.readers.table.store import Store
@@ -69,15 +76,17 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
     if not wishes.arguments:
         return encoder
 
-    def described(length: int, columns: list[str]) -> Field:
+    def described(length: int, columns: list[str], first_lag: int) -> Field:
         """Raw values, beside the mean of each column and how much it varies within a series."""
         places = grid.places(columns)
         within = Scales.of(grid, places, stops, 1).spread.T if columns else np.zeros(0)
         scale = tuple(typical(spreads, float(spread[place])) for spreads, place in zip(within, places, strict=True))
-        return replace(window(length, columns), mean=tuple(mean[places].tolist()), scale=scale)
+        tried = range(first_lag, context + 1)
+        lags = telling_lags(grid, grid.places(wishes.targets), places, stops, season, tried) if columns else []
+        return replace(window(length, columns), mean=tuple(mean[places].tolist()), scale=scale, lags=tuple(lags))
 
     known = layout.columns_of(wishes.known)
-    others = described(context, [name for name in layout.columns if name not in (*wishes.targets, *known)])
+    others = described(context, [name for name in layout.columns if name not in (*wishes.targets, *known)], first_lag=1)
     scales = Scales.of(grid, grid.places(wishes.targets), stops, 1)
     level = typical(scales.level, 1.0)
     change = level * typical(scales.change / np.where(scales.level > 0, scales.level, np.nan), 1.0)
@@ -85,6 +94,7 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
         window(context, [wishes.targets[0] if len(wishes.targets) == 1 else "target", *others.columns]),
         mean=(level, *others.mean),
         scale=(change, *others.scale),
+        lags=((), *others.lags),
     )
     cycles, step_cycles = calendar.cycles_for(layout.frequency.seconds, int((stops - grid.starts).max()))
     step_cycles = step_cycles if "known" in wishes.arguments else []
@@ -96,7 +106,9 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
         input=past,
         target=replace(encoder.target, shape=(horizon, 1), mean=(0.0,), scale=(1.0,)),
         arguments=[name for name in wishes.arguments if not lacking.get(name)],
-        known=replace(described(context + horizon, known), shape=(context + horizon, width)) if width else None,
+        known=replace(described(context + horizon, known, first_lag=0), shape=(context + horizon, width))
+        if width
+        else None,
         cycles=cycles,
         step_cycles=step_cycles,
         series=grid.keys(),

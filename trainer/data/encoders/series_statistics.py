@@ -10,6 +10,8 @@ from trainer.data.readers.series.grid import Grid, Steps
 
 Values = NDArray[np.float64]
 _LONGEST_SEASON, _STEPS_SAMPLED, _SERIES_SAMPLED = 168, 2_000, 200
+_MOST_LAGS, _BEYOND_CHANCE = 24, 4.0  # the latter in standard errors
+_TAIL = 4  # lags that are taken from each clear one on, since an effect may fade too faintly to show
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,43 @@ def find_season(grid: Grid, places: Steps, stops: Steps) -> int:
     is_clear = correlation[2:-1] > np.maximum(0.05, 3.5 / np.sqrt(counts[2:-1].clip(min=1)))
     lags = 2 + np.flatnonzero(is_peak & is_clear)
     return int(lags[correlation[lags] >= 0.8 * correlation[lags].max()][0]) if len(lags) else 1
+
+
+def telling_lags(
+    grid: Grid, targets: Steps, others: Steps, stops: Steps, season: int, lags: range
+) -> list[tuple[int, ...]]:
+    """For each of the `others`, the first of `lags`, and those at which a target follows it by more than chance.
+
+    With a weight for every lag, columns that say nothing would be learnt by heart.
+    """
+    sums = {int(place): np.zeros((lags.stop, len(others))) for place in targets[:_SERIES_SAMPLED]}
+    counts = dict.fromkeys(sums, 1)
+    for series, place in _sample(grid, targets[:_SERIES_SAMPLED]):
+        steps = grid.filled[grid.starts[series] : stops[series]][-5 * _STEPS_SAMPLED :]
+        if len(steps) > 4:
+            changes = _plain_changes(steps[:, [place, *others]].astype(np.float64), season)
+            spectra = np.fft.rfft(changes, len(changes) + lags.stop, axis=0)
+            products = np.fft.irfft(spectra[:, :1] * spectra[:, 1:].conj(), len(changes) + lags.stop, axis=0)
+            sums[place] += products[: lags.stop]
+            counts[place] += len(changes)
+    scores = np.max([np.abs(sums[place]) / np.sqrt(counts[place]) for place in sums], axis=0)
+    scores[: lags.start] = 0
+    is_clear = np.zeros(scores.shape, bool)
+    best = np.argsort(-scores, axis=None, kind="stable")[:_MOST_LAGS]
+    is_clear.flat[best] = scores.flat[best] > _BEYOND_CHANCE
+    chosen = [{lags.start, *(np.flatnonzero(column)[:, None] + np.arange(_TAIL)).flat} for column in is_clear.T]
+    return [tuple(lag for lag in lags if lag in its_lags) for its_lags in chosen]
+
+
+def _plain_changes(values: Values, season: int) -> Values:
+    """Each column's changes, standardised, without what its season and its last change account for."""
+    changes = np.nan_to_num(np.diff(values, axis=0))
+    period = season if len(changes) >= 3 * season else 1
+    for phase in range(period):
+        changes[phase::period] -= changes[phase::period].mean(0)
+    memory = (changes[1:] * changes[:-1]).sum(0) / np.square(changes).sum(0).clip(min=1e-300)
+    changes = changes[1:] - memory * changes[:-1]
+    return changes / changes.std(0).clip(min=1e-300)
 
 
 def independent_series(grid: Grid, places: Steps, stops: Steps, lag: int) -> float:
