@@ -201,7 +201,7 @@ def many_labels(first=0):
 
 
 def with_ignored():
-    return labelled([0, 1, 2, 255] * 6)
+    return labelled(np.array([0, 1, 2, 255] * 6, np.uint8))
 
 
 def lopsided():

@@ -10,7 +10,7 @@ from trainer.data.loading.samples import Collator
 from trainer.data.loading.workers import in_subprocess
 from trainer.data.readers.changes import FileWatch
 from trainer.data.source import Epoch, Split, Step
-from trainer.errors import Refused, explain
+from trainer.errors import Refused
 from trainer.processes import cores
 
 T = TypeVar("T")
@@ -27,10 +27,10 @@ class Forking:
     This is settled once for all of them. A handle that one opened in this process would be shared by later workers.
     """
 
+    notice: Callable[[str], None]
     required: bool = False  # by a number in `data.workers`
     possible: bool = False
     worthwhile: bool = False  # reading is slow enough for `data.workers=auto` to start workers
-    notice: Callable[[str], None] = print
 
     def without_trace(self, read: Callable[[], T]) -> T:
         """The result of `read`, from a throwaway process if the datasets work in one."""
@@ -43,7 +43,7 @@ class Forking:
         except Refused:
             raise
         except Exception as error:
-            failure = explain(error).splitlines()[0 if hasattr(error, "exit_status") else -1]
+            failure = str(error).partition("\n")[0]
         self.possible = False
         result = read()  # fails again if the fork was not to blame
         self.notice(f"The dataset is read without workers, since it failed in a forked process. {failure}")

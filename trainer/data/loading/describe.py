@@ -136,7 +136,9 @@ class Describer:
         for batch in others:
             found = named_inputs(batch.input)
             inputs = {name: _loosened(field, found.get(name)) for name, field in inputs.items()}
-        call: Any = "keyword" if isinstance(first.input, Mapping) else "single" if "input" in values else "positional"
+        call: Any = "single" if "input" in values else "positional"
+        if isinstance(first.input, Mapping):
+            call = "keyword"
         target = self._target(batches)
         for batch in batches[1:]:
             target = target and _loosened(target, batch.target)
@@ -165,7 +167,7 @@ class Describer:
         return (None, *shape[1:]) if isinstance(value, Padded) or (self.variable_length and shape) else shape
 
     def _target(self, batches: list[Batch]) -> Field | None:
-        key, ignored, target = self.train.collator.key, self.request.ignore_index, batches[0].target
+        key, target = self.train.collator.key, batches[0].target
         kind = "classes" if self.request.target_kind == "tokens" else self.request.target_kind
         if target is None and kind not in ("raw", "unused"):
             raise Refused(
@@ -173,34 +175,41 @@ class Describer:
                 "function that makes that of a list of samples. task=model_loss, task=reconstruction and a task of "
                 "your own need no target."
             )
-        if _labels(target) is None:
+        if not _is_one_field(target):
             return None
-        values = np.concatenate([_labels(batch.target).ravel() for batch in batches])  # type: ignore[union-attr]
+        values = np.concatenate([_values(batch.target) for batch in batches])
         shape = () if isinstance(target, list) else self._shape(target)
-        dims = name_dims(shape, image=False)
-        if (classes := self._declared_classes()) and kind != "values" and values.dtype.kind != "f":
-            return Field(dims, shape, "int64", classes, ignore_index=ignored)
-        may_be_labels = kind not in ("values", "raw") and values.dtype.kind == "f" and len(shape) == 1
-        if may_be_labels and (shape[0] or 0) > 1 and np.isin(values, (0, 1)).all():
-            return Field(("labels",), shape, "float32", tuple(range(shape[0] or 0)), multi_label=True)
+        is_float = values.dtype.kind == "f"
+        if (classes := self._declared_classes()) and kind != "values" and not is_float:
+            return Field(name_dims(shape, image=False), shape, "int64", classes, ignore_index=self.request.ignore_index)
+        columns = (shape[0] or 0) if len(shape) == 1 else 0
+        if kind not in ("values", "raw") and is_float and columns > 1 and np.isin(values, (0, 1)).all():
+            return Field(("labels",), shape, "float32", tuple(range(columns)), multi_label=True)
         if values.dtype.kind == "U":
             return describe_target(values if kind == "values" else self._every_label(), shape, kind, key)
-        field = describe_target(values, shape, kind, key, ignored)
+        field = describe_target(values, shape, kind, key, self.request.ignore_index)
         # To torch's losses an integer is a class, however many there are.
-        is_integer = kind == "infer" and values.dtype.kind in "iu"
-        if not (field.classes or (is_integer and MOST_INFERRED_CLASSES < len(np.unique(values)) <= self.most_classes)):
-            return field
-        labels = self._every_label() if self.request.needs_classes else values
-        labels = labels[labels != ignored] if (labels != ignored).any() else labels[:0]
+        may_be_classes = not field.classes and kind == "infer" and values.dtype.kind in "iu"
+        if field.classes or (may_be_classes and MOST_INFERRED_CLASSES < len(np.unique(values)) <= self.most_classes):
+            return self._numbered_classes(field, values)
+        return field
+
+    def _numbered_classes(self, field: Field, probed: NDArray[Any]) -> Field:
+        """The field with a class for each number up to the highest label or, if that cannot be, as values."""
+        is_complete, ignored = self.request.needs_classes, self.request.ignore_index
+        labels = (self._every_label() if is_complete else probed).astype(np.int64)
+        labels = labels[labels != ignored]
         lowest, highest = int(labels.min(initial=MAX_CLASSES)), int(labels.max(initial=0))
+        as_values = Field(field.dims, field.shape, "float32")
         if lowest < 0 or highest >= MAX_CLASSES:
-            if kind == "infer":
-                return Field(dims, shape, "float32")
+            if self.request.target_kind == "infer":
+                return as_values
+            key = self.train.collator.key
             raise Refused(f"{key}: class labels must run from 0 up, but go from {lowest} to {highest}.")
-        if not field.classes and self.request.needs_classes and (lowest > 1 or 2 * len(labels) < highest):
-            return field  # all the labels were seen, and they do not number classes
+        if is_complete and not field.classes and (lowest > 1 or 2 * len(labels) < highest):
+            return as_values  # years or counts
         classes = tuple(range(highest + 1))
-        return Field(dims, shape, "int64", classes, classes_complete=self.request.needs_classes, ignore_index=ignored)
+        return replace(field, dtype="int64", classes=classes, classes_complete=is_complete, ignore_index=ignored)
 
     def _declared_classes(self) -> tuple[int | str, ...] | None:
         declared = self.classes or getattr(self.train.dataset, "classes", None)
@@ -211,7 +220,7 @@ class Describer:
     def _every_label(self) -> NDArray[Any]:
         """The distinct labels of the whole dataset, or of the start of a stream."""
         groups = self.train.scan(1 if self.train.collator.batched else _LABELS_AT_ONCE, self.request.seed)
-        found: Any = [_labels(self.train.collator.targets(*group)) for group in groups]
+        found = [np.unique(_values(self.train.collator.targets(*group))) for group in groups]
         return np.unique(np.concatenate(found))
 
 
@@ -223,11 +232,14 @@ def _loosened(field: Field, value: Any) -> Field:
     return replace(field, dims=("length", *field.dims[1:]), shape=(None, *field.shape[1:]), comes_padded=True)
 
 
-def _labels(target: Any) -> NDArray[Any] | None:
-    """The distinct values in a batch's target; None unless it is one tensor or a list of names."""
-    if isinstance(target, Padded):
-        target = target.values[target.mask]
-    if isinstance(target, Tensor):
-        target = target.to_dense()
-        return np.unique((target.double() if target.is_floating_point() else target).numpy(force=True))
-    return np.unique(target) if isinstance(target, list) and isinstance(target[0], str) else None
+def _is_one_field(target: Any) -> bool:
+    """Whether a batch's target is one tensor, or a list of names."""
+    return isinstance(target, Tensor | Padded) or (isinstance(target, list) and isinstance(target[0], str))
+
+
+def _values(target: Tensor | Padded | list[str]) -> NDArray[Any]:
+    """Every value in a batch's target, but for its padding."""
+    if isinstance(target, list):
+        return np.array(target)
+    tensor = target.values[target.mask] if isinstance(target, Padded) else target.to_dense()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).ravel()

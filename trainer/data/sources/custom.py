@@ -57,7 +57,7 @@ class Custom(Source):
 
     def load(self, request: Request) -> Data:
         components = files.with_named_splits({"train": self.train, "val": self.val, "test": self.test})
-        forking = Forking(required=request.config.workers not in ("auto", 0), notice=request.notice)
+        forking = Forking(request.notice, required=request.config.workers not in ("auto", 0))
         own = {name: self._open(component, forking, request.seed) for name, component in components.items()}
         # Tensors in memory are not changed by being read, and workers would only slow them down.
         if self.collate or not all(type(split.dataset) in (TensorDataset, list) for split in own.values()):
