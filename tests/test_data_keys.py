@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import samples
 import torch
-from harness import assert_close_runs, assert_equal_runs, seen
+from harness import assert_close_runs, seen
 from sklearn.utils.class_weight import compute_sample_weight
 from torch.nn import functional
 
@@ -48,7 +48,8 @@ def test_the_training_loss_is_a_weighted_mean(cli, source, name):
 
 def test_weights_follow_their_samples_over_replicas_and_a_resume_and_stay_out_of_validation(cli):
     np.save("importance.npy", np.arange(20.0))
-    options = f"config=own.yaml {CUSTOM} data.weights=importance.npy data.val._target_=awkward.lopsided optim=sgd optim.lr=0.1"
+    options = f"config=own.yaml {CUSTOM} data.val._target_=awkward.lopsided optim=sgd optim.lr=0.1"
+    options += " data.weights=importance.npy"
     whole = cli.fit("whole", options)
     assert whole.metrics["val/loss"] == mean_loss(whole, POINTS, LABELS, None)
     cut = cli.fit("cut", options, "train.stop_at=2 train.micro_batch_size=3")
@@ -130,9 +131,14 @@ def test_each_of_several_validation_sets_scores_as_it_would_alone(cli, source):
 
 
 @pytest.mark.parametrize("source", ["data.path=ignored.npz", "data=custom data.train._target_=awkward.with_ignored"])
-@pytest.mark.parametrize("key", ["task.loss={_target_:torch.nn.CrossEntropyLoss,ignore_index:255}", "data.ignore_index=255"])
+@pytest.mark.parametrize(
+    "key", ["task.loss={_target_:torch.nn.CrossEntropyLoss,ignore_index:255}", "data.ignore_index=255"]
+)
 def test_an_ignored_label_is_no_class_and_counts_nowhere(cli, source, key):
-    inputs, labels = torch.randn(24, 2, generator=torch.Generator().manual_seed(0)).numpy(), np.array([0, 1, 2, 255] * 6)
+    inputs, labels = (
+        torch.randn(24, 2, generator=torch.Generator().manual_seed(0)).numpy(),
+        np.array([0, 1, 2, 255] * 6),
+    )
     np.savez("ignored.npz", x=inputs, y=labels)
     run = cli.fit("run", source, key, "model._target_=nets.Mlp data.weights=balanced", STILL, WHOLE)
     assert len(run.weights()["head.bias"]) == 3
@@ -141,6 +147,8 @@ def test_an_ignored_label_is_no_class_and_counts_nowhere(cli, source, key):
 
 def test_a_label_of_zero_that_is_ignored_leaves_the_others_their_numbers(cli):
     np.savez("padded.npz", x=POINTS, y=np.arange(20) % 3)
-    run = cli.fit("run", "data.path=padded.npz task.loss={_target_:torch.nn.CrossEntropyLoss,ignore_index:0}", STILL, WHOLE)
+    run = cli.fit(
+        "run", "data.path=padded.npz task.loss={_target_:torch.nn.CrossEntropyLoss,ignore_index:0}", STILL, WHOLE
+    )
     counted = np.arange(20) % 3 > 0
     assert run.losses[0] == mean_loss(run, POINTS[counted], (np.arange(20) % 3)[counted], None)

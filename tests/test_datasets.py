@@ -95,6 +95,14 @@ def test_workers_send_any_tensor_unchanged_and_without_dev_shm():
     assert received[0].stride() == tensors[0].stride()
 
 
+@pytest.mark.parametrize("kind", [torch.full, np.full])
+def test_large_results_stay_intact_however_long_they_are_held(kind):
+    held = []
+    for number, result in enumerate(pmap(lambda n: kind((300_000,), float(n)), range(30), workers=2, processes=True)):
+        held += [(number, result[5:])] * (number % 3 == 0)
+    assert all((result == number).all() for number, result in held)
+
+
 def be_impatient():
     stalls.SECONDS = 0.3
 

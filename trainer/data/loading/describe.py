@@ -26,6 +26,7 @@ from trainer.seeding import seed_everything
 # Stored runs hold a digest of the probed samples, so the first two numbers cannot change.
 _PROBED, _REREAD, _LABELS_AT_ONCE = 128, 16, 256
 _PROBED_BATCHES, _REREAD_BATCHES = 8, 2
+_BYTES_PER_SECOND = 1e9  # at which a worker fills fresh memory and hands it over
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Findings:
     """What a look at one dataset showed."""
 
     digest: str  # of the probed samples; empty if they differ from one reading to the next
-    seconds: float  # that an item takes to read; 0 for a stream
+    seconds: float  # that a worker would save for each item: its reading, less its handing over
     reads_files: bool
     draws: bool  # from the global generators
     makes_generators: bool
@@ -52,6 +53,9 @@ def look_at(split: DatasetSplit, seed: int) -> tuple[list[Batch], Findings]:
     else:
         samples, seconds, reads_files = split.probe(probed, seed), 0.0, True
     batches = _collated(split, samples, seed)
+    tensors = [leaf for batch in batches for leaf in leaves((batch.input, batch.target)) if isinstance(leaf, Tensor)]
+    item_bytes = sum(tensor.nbytes for tensor in tensors if tensor.layout == torch.strided) / len(samples[0])
+    seconds -= item_bytes / _BYTES_PER_SECOND
     repeats = _digest(_probe(split, reread, seed)) == _digest(_probe(split, reread, seed))
     makes_generators = list(map(id, OwnGenerators(owner).generators)) != list(map(id, generators))
     draws = isinstance(split, IndexedSplit) and split.draws

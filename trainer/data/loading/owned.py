@@ -23,7 +23,6 @@ import torch
 from trainer.seeding import derive
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 200  # in all, and of one list or dict, which may hold a million samples
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, logging.Logger)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _UNFORKABLE = (threading.Thread, concurrent.futures.Executor, socket.socket)
@@ -168,6 +167,10 @@ def _names_in(code: CodeType) -> list[str]:
 
 @functools.cache
 def _is_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    is_ours = module.partition(".")[0] == "trainer"
-    return module == "__main__" or bool(file and not file.startswith(_LIBRARIES) and not is_ours)
+    """Whether a module is the user's own, and not a library, whose globals would lead everywhere."""
+    package = module.partition(".")[0]
+    file = str(getattr(sys.modules.get(module), "__file__", None) or "")
+    is_library = (
+        package == "trainer" or not file or file.startswith(sysconfig.get_path("stdlib")) or "-packages/" in file
+    )
+    return module == "__main__" or not is_library

@@ -1,20 +1,13 @@
-"""Forked worker processes, for the stream operators and for looking at a user's dataset.
+"""Forked worker processes, for the stream operators and for looking at a user's dataset."""
 
-Work and results pass through files in memory that have no name. Unlike the shared memory of torch's DataLoader, those
-do not count against `/dev/shm`, which has 64 MB in a Docker container.
-"""
-
-import copyreg
 import fcntl
 import gc
-import io
 import itertools
 import multiprocessing
 import os
 import pickle
 import stat
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,9 +16,9 @@ from typing import Any, TypeVar
 
 import psutil
 import torch
-from torch import Tensor
 
 from trainer import seeding
+from trainer.data.loading.slots import Slot
 from trainer.errors import Failed, portable
 from trainer.processes import describe_exit, die_with_parent
 from trainer.signals import ignore_signals
@@ -33,7 +26,7 @@ from trainer.signals import ignore_signals
 T = TypeVar("T")
 
 _MOST_SLOTS = 8  # for each worker; a slot takes a file descriptor
-_SIZE_BYTES = 8
+_MOST_LENT = 2  # further slots of each worker, for the large results that the caller still holds
 _worker_numbers = itertools.count()
 
 
@@ -111,9 +104,9 @@ class _Worker:
     """A process that answers items in order. Each answer takes its item's slot, so neither side waits to write."""
 
     def __init__(self, function: Callable[[Any], Any], slots: int) -> None:
-        self.slots = [_Slot() for _ in range(slots)]
-        self.to_send, self.to_receive = itertools.cycle(self.slots), itertools.cycle(self.slots)
-        # A byte in one of these pipes says that the next slot is filled.
+        self.slots = [Slot() for _ in range(slots + _MOST_LENT)]
+        self.pending: deque[Slot] = deque()
+        # Each pipe carries the number of a slot that has been filled.
         self.requested, self.request = os.pipe()
         self.finished, finish = os.pipe()
         seed = seeding.derive("worker", torch.initial_seed(), next(_worker_numbers))
@@ -124,15 +117,18 @@ class _Worker:
         os.close(finish)
 
     def send(self, item: Any) -> None:
-        next(self.to_send).write(item)
-        os.write(self.request, b".")
+        slot = next(slot for slot in self.slots if not (slot.is_lent or slot in self.pending))
+        slot.write(item)
+        self.pending.append(slot)
+        os.write(self.request, bytes([self.slots.index(slot)]))
 
     def receive(self) -> Any:
         """The answer to the oldest item, or its error."""
         if not os.read(self.finished, 1):
             self.process.join()
             raise Failed(f"A data worker (pid {self.process.pid}) {describe_exit(self.process.exitcode)}.")
-        result, error = next(self.to_receive).read()
+        may_lend = sum(slot.is_lent for slot in self.slots) < _MOST_LENT
+        result, error = self.pending.popleft().read(may_lend)
         if error:
             raise error
         return result
@@ -142,19 +138,19 @@ class _Worker:
         for descriptor in (self.requested, self.request, self.finished):
             os.close(descriptor)
         for slot in self.slots:
-            slot.file.close()
+            slot.close()
 
     def _serve(self, function: Callable[[Any], Any], finish: int, seed: int) -> None:
         _become_worker(seed)
-        for slot in itertools.cycle(self.slots):
-            os.read(self.requested, 1)
+        while number := os.read(self.requested, 1):
+            slot = self.slots[number[0]]
             try:
                 slot.write((function(slot.read()), None))
             except Exception as error:
                 slot.write((None, _picklable(error)))
             with suppress(OSError, ValueError, AttributeError):
                 sys.stdout.flush()  # a worker ends by being killed
-            os.write(finish, b".")
+            os.write(finish, number)
 
 
 def _become_worker(seed: int) -> None:
@@ -191,60 +187,3 @@ def _picklable(error: Exception) -> Exception:
     except Exception:
         return portable(error)
     return copy
-
-
-class _Slot:
-    """A file in memory that holds one value: its pickle, and behind that the bytes of its tensors and arrays."""
-
-    def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
-            self.file: Any = open(os.memfd_create("trainer"), "r+b", buffering=0)  # noqa: SIM115
-        else:
-            self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-
-    def write(self, value: Any) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        pickled = io.BytesIO()
-        pickler = pickle.Pickler(pickled, protocol=5, buffer_callback=buffers.append)
-        pickler.dispatch_table = {**copyreg.dispatch_table, Tensor: _reduce_tensor}
-        pickler.dump(value)
-        contents = [buffer.raw() for buffer in buffers]
-        header = pickle.dumps((pickled.getvalue(), [len(content) for content in contents]))
-        offset = 0
-        for content in (memoryview(len(header).to_bytes(_SIZE_BYTES) + header), *contents):
-            while content:
-                written = os.pwrite(self.file.fileno(), content, offset)
-                content, offset = content[written:], offset + written
-
-    def read(self) -> Any:
-        header = bytearray(int.from_bytes(os.pread(self.file.fileno(), _SIZE_BYTES, 0)))
-        offset = self._fill(memoryview(header), _SIZE_BYTES)
-        pickled, sizes = pickle.loads(header)
-        # Allocated by torch, since its kernels may round differently on memory that is aligned differently.
-        buffers = [torch.empty(size, dtype=torch.uint8, device="cpu").numpy().data for size in sizes]
-        for buffer in buffers:
-            offset = self._fill(buffer, offset)
-        return pickle.loads(pickled, buffers=buffers)
-
-    def _fill(self, buffer: memoryview, offset: int) -> int:
-        """Read into the buffer, and return the offset behind it."""
-        while buffer:
-            count = os.preadv(self.file.fileno(), [buffer], offset)
-            buffer, offset = buffer[count:], offset + count
-        return offset
-
-
-def _reduce_tensor(tensor: Tensor) -> Any:
-    """Pickle a plain tensor as its own bytes. torch would copy them twice, with all the rest of their storage."""
-    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if not is_plain or tensor.requires_grad or not tensor.numel():
-        return tensor.__reduce_ex__(5)
-    tensor = tensor.resolve_conj().resolve_neg()
-    if not tensor.is_contiguous():
-        tensor = tensor.clone()  # which closes gaps and keeps the order in memory, such as channels last
-    content = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-    return _rebuild_tensor, (pickle.PickleBuffer(content.data), tensor.dtype, tuple(tensor.shape), tensor.stride())
-
-
-def _rebuild_tensor(content: memoryview, dtype: torch.dtype, shape: tuple[int], strides: tuple[int]) -> Tensor:
-    return torch.frombuffer(content, dtype=dtype).as_strided(shape, strides)
