@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from trainer.data.source import Data, Epoch, Step
 from trainer.errors import Refused
 from trainer.runner.group import Group
 from trainer.runner.runner import Runner
+
+_READY_BATCHES_TRIED = 8  # since the first may hold too few samples to show how the model treats several
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,12 @@ class Loader:
 
         def read() -> Batch | None:
             with closing(self.steps(split, batch_size=size, training=augmented, **alone)) as steps:
-                return next((step.batch.rows(0, size) for step in steps), None)
+                batches = []
+                for step in islice(steps, _READY_BATCHES_TRIED):
+                    batches.append(step.batch.rows(0, size))
+                    if step.size >= size:
+                        break
+                return max(batches, key=lambda batch: batch.size, default=None)
 
         batch = self.data.splits[split].without_trace(read)
         if batch is None:

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from trainer.concealment import conceal
 from trainer.data.loading.samples import Collator
 from trainer.data.loading.workers import in_subprocess
 from trainer.data.readers.changes import FileWatch
@@ -43,7 +44,7 @@ class Forking:
         except Refused:
             raise
         except Exception as error:
-            failure = str(error).partition("\n")[0]
+            failure = conceal(str(error)).partition("\n")[0]
         self.possible = False
         result = read()  # fails again if the fork was not to blame
         self.notice(f"The dataset is read without workers, since it failed in a forked process. {failure}")
