@@ -111,6 +111,8 @@ def _config_from_2(config: StoredConfig) -> None:
         config.set_default("data.most_classes", 20)
     if config.option("data") == "data/series":
         _series_from_2(config)
+    if config.option("data") in ("data/images", "data/text"):
+        config.set("data.follow_links", False)
 
 
 def _series_from_2(config: StoredConfig) -> None:
