@@ -39,6 +39,12 @@ VERBS = {
         "Write a model that loads without this package.",
         "checkpoint out format",
     ),
+    "serve": Verb(
+        "serve",
+        "RUN [port=8000] [host=127.0.0.1]",
+        "Answer requests for predictions over HTTP.",
+        "checkpoint port host max_body max_rows max_queue max_length",
+    ),
     "runs": Verb("review", "[DIR]", "A table of runs, with the keys that differ."),
     "report": Verb("review", "DIR ... [out=FILE]", "One HTML page with plots, for runs or a sweep.", "out"),
     "init": Verb("configs", "NAME", "Write a starter config and model file to edit."),

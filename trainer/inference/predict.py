@@ -14,6 +14,7 @@ from trainer.tasks.language_model import LanguageModel
 def predict_files(trained: Predictor, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Columns]:
     if isinstance(trained.task, LanguageModel) and trained.encoder:
         raise Refused("A language model continues a text: give prompt=TEXT. To score a file, use `trainer eval`.")
+    trained.speed_up()
     return trained.predict_pieces(paths, keep)
 
 

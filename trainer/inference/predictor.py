@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +34,7 @@ from trainer.engine.inference_loop import infer
 from trainer.engine.loader import Loader
 from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.prepare import open_source
+from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.engine.state import load_scored
 from trainer.errors import Refused, abridge
 from trainer.inference.columns import Columns, as_table, flattened, with_inputs
@@ -47,6 +50,8 @@ from trainer.tasks.task import Task
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+    from trainer.data.readers.table.columns import Column
 
 _ROWS_AT_ONCE, _TEXTS_AT_ONCE = 512, 512
 
@@ -77,6 +82,11 @@ class Predictor:
     @property
     def runner(self) -> Runner:
         return self.objective.runner
+
+    @property
+    def input_columns(self) -> "list[Column]":
+        """The columns that a run on a table reads. Other runs have none."""
+        return getattr(self.encoder, "input_columns", [])
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
@@ -181,6 +191,17 @@ class Predictor:
 
     def _output_on_cpu(self, batch: Batch) -> Any:
         return map_tensors(lambda tensor: tensor.detach().cpu(), self.objective.output(batch))
+
+    def speed_up(self) -> None:
+        """Give convolutions the faster layout that they have in training, where a blank batch shows that it works."""
+        fields = self.schema.inputs.values()
+        has_convolutions = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
+        if has_convolutions and all(field.dtype == "float32" and field.numel for field in fields):
+            blank = arrange([torch.zeros(2, *filter(None, field.shape)) for field in fields], self.schema)
+            batch = self.runner.place(Batch(floats_as(self.runner.dtype, blank), None, 2))
+            with suppress(TypeError, RuntimeError):  # not every model can be copied
+                copy = deepcopy(self.model)
+                speed_up_convolutions(self.model, copy, lambda: self.task.forward(copy, batch), self.config)
 
     def source(self) -> tuple[Source, Request]:
         return open_source(self.config, self.observer)
