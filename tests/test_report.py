@@ -40,7 +40,7 @@ def test_the_report_of_a_classifier_counts_right_and_keeps_text_as_text(cli):
     run = cli.fit("run", "config=blobs.yaml", [f"run.name={HOSTILE}"])
     cli("report run")
     page = Path("run/report.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and "worst examples" in page
+    assert "<script" not in page and "&lt;script&gt;" in page and "The worst mistakes" in page
     matrix = figures("run/report.html")["Confusion matrix"]
     assert "$x^$" in matrix and sum(map(int, re.findall(r">(\d+)</text>", matrix))) == run.metrics["val/count"]
 
@@ -50,7 +50,7 @@ def test_a_report_has_residuals_and_stands_without_the_data(cli):
     cli("report run out=with.html")
     os.remove("line.npz")
     cli("report run out=without.html")
-    assert figures("with.html").keys() - figures("without.html").keys() == {"Residuals"}
+    assert figures("with.html").keys() - figures("without.html").keys() == {"Residuals", "Predicted against actual"}
     assert "line.npz" in Path("without.html").read_text() and "loss" in figures("without.html")
     assert ".html" in cli.refused("report run out=run/config.yaml")
 

@@ -1,63 +1,80 @@
-"""Where a trained model goes wrong, sample by sample."""
+"""A model's answers on held-out samples, beside the right ones."""
 
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch.nn.functional import cross_entropy
+from torch import Tensor
+from torch.nn import functional
 
-from trainer.data.batch import leaves
-from trainer.engine.loader import Loader
-from trainer.engine.objective import Objective
+from trainer.data.batch import Batch, concatenate, leaves, map_tensors
+from trainer.data.source import Data
+from trainer.engine.inference_loop import infer
+from trainer.inference.predictor import Predictor
 from trainer.tasks.classification import Classification
+from trainer.tasks.multi_label import MultiLabel
 from trainer.tasks.regression import Regression
+from trainer.tasks.task import Task
 
-_WORST = 12
-
-
-@dataclass
-class Example:
-    position: int  # within the split
-    actual: Any
-    predicted: Any
-    badness: float  # the loss for a class, the absolute error for a value
-    input: Any
+WORST = 12
+_MOST_VALUES = 20_000_000  # of the model's output that are kept. A larger split is judged by its start.
 
 
 @dataclass
 class Diagnosis:
     split: str
-    classes: tuple[int | str, ...] | None
-    actual: NDArray[Any]
-    predicted: NDArray[Any]
-    worst: list[Example]
+    predicted: Tensor  # logits, or values in the target's units; a row for each sample, or each token or pixel
+    actual: Tensor
+    samples: int
+    worst: dict[int, Any]  # the input of the samples with the largest errors, by their place in the split, worst first
 
 
-@torch.no_grad()
-def diagnose(objective: Objective, loader: Loader) -> Diagnosis | None:
-    """On the validation split, or else the test split. None for a task whose errors are not classes or values."""
-    task, split = objective.task, next((name for name in ("val", "test") if name in loader.data.splits), None)
-    if split is None or not isinstance(task, Classification | Regression):
-        return None
-    classes = task.classes if isinstance(task, Classification) else None
-    actual, predicted, worst, position = [], [], [], 0
-    with closing(loader.steps(split)) as steps:
-        for step in steps:
-            batch = step.batch
-            output, target = task.compared(objective.output(batch), batch)
-            guess = output.argmax(1) if classes else output
-            badness = cross_entropy(output, target, reduction="none") if classes else (output - target).abs()
-            actual.append(target.flatten())
-            predicted.append(guess.flatten())
-            if len(target) == batch.size:  # and not one row for each token or pixel
-                first_input = next(leaves(batch.input))
-                scores, rows = badness.reshape(batch.size, -1).mean(1).topk(min(_WORST, batch.size))
-                for score, row in zip(scores.tolist(), rows.tolist(), strict=True):
-                    outcome = target[row].tolist(), guess[row].tolist()
-                    worst.append(Example(position + row, *outcome, score, first_input[row]))
-                worst = sorted(worst, key=lambda each: -each.badness)[:_WORST]
-            position += batch.size
-    return Diagnosis(split, classes, np.concatenate(actual), np.concatenate(predicted), worst)
+def can_diagnose(task: Task) -> bool:
+    return isinstance(task, Classification | MultiLabel | Regression)
+
+
+def held_out_split(data: Data) -> str | None:
+    """The first validation split, or else the test split."""
+    names = [name for name in data.splits if name.partition("/")[0] == "val"]
+    return next(iter(names), "test" if "test" in data.splits else None)
+
+
+def errors(task: Task, predicted: Tensor, actual: Tensor) -> Tensor:
+    """For each row: the log loss of classes or labels, or the squared error of values."""
+    if isinstance(task, Classification):
+        return functional.cross_entropy(predicted, actual, reduction="none")
+    if isinstance(task, MultiLabel):
+        return functional.binary_cross_entropy_with_logits(predicted, actual, reduction="none").mean(1)
+    return (predicted - actual).square().reshape(len(actual), -1).mean(1)
+
+
+def diagnose(trained: Predictor, data: Data, split: str, most_values: float = _MOST_VALUES) -> Diagnosis:
+    def compare(batch: Batch) -> tuple[Batch, Any]:
+        compared = trained.task.compared(trained.objective.output(batch), batch)
+        return batch, map_tensors(lambda tensor: tensor.detach().cpu(), compared)
+
+    pairs, samples, values = [], 0, 0
+    worst: list[tuple[float, int, Any]] = []
+    has_row_for_each_sample = True
+    with closing(trained.evaluator(data).loader.steps(split)) as steps:
+        for parts in infer(trained.objective, (step.batch for step in steps), compare, None):
+            for batch, (predicted, actual) in parts:
+                has_row_for_each_sample &= len(actual) == batch.size
+                if has_row_for_each_sample:
+                    worst += _worst_of(batch, errors(trained.task, predicted, actual), samples)
+                    worst = sorted(worst, key=lambda found: -found[0])[:WORST]
+                pairs.append((predicted, actual))
+                samples, values = samples + batch.size, values + predicted.numel()
+            if values > most_values:
+                break
+    inputs = {place: sample for _, place, sample in worst} if has_row_for_each_sample else {}
+    predicted, actual = concatenate(pairs)
+    return Diagnosis(split, predicted, actual, samples, inputs)
+
+
+def _worst_of(batch: Batch, row_errors: Tensor, first_place: int) -> list[tuple[float, int, Any]]:
+    """The error, place and first input of a batch's worst samples."""
+    largest, rows = row_errors.topk(min(WORST, batch.size))
+    first_input = next(leaves(batch.input))
+    samples = [map_tensors(lambda tensor: tensor.to("cpu", copy=True), first_input[row]) for row in rows.tolist()]
+    return list(zip(largest.tolist(), (first_place + rows).tolist(), samples, strict=True))

@@ -8,7 +8,6 @@ import jinja2
 
 from trainer.config.overrides import Override
 from trainer.report.importance import importance
-from trainer.report.mistakes import mistakes
 from trainer.report.plots import Section
 from trainer.report.summary import Summary, differing_keys, table_rows
 from trainer.report.text import by_split, duration, value
@@ -25,21 +24,23 @@ def render(title: str, sections: Sequence[Section]) -> str:
 
 
 def about_one(run: Summary, overrides: Sequence[Override]) -> list[Section]:
+    from trainer.report.explanation import explanation  # which needs torch, as a page about several runs does not
+
     result = run.result
     best = f" The best checkpoint is step {result.best_step:,}." if result.best_step else ""
     text = f"{result.status.replace('_', ' ').capitalize()} at step {result.steps:,} after {duration(result.seconds)}."
     scores = by_split(result.metrics, result.baseline, result.baseline_name)
 
     curves, series = Section("Curves"), _series(run.path)
-    for name in dict.fromkeys(key.rpartition("/")[2] for key in series):
-        curves.plots.curves(name, {key: points for key, points in series.items() if key.rpartition("/")[2] == name})
+    for name in dict.fromkeys(map(_quantity, series)):
+        curves.plots.curves(name, {key: points for key, points in series.items() if _quantity(key) == name})
     time = Section("Where the time went")
     spent = {_ACTIVITIES.get(name, name): seconds for name, seconds in result.time.items()}
     time.plots.bars("", spent | {"setting up and testing": max(0, result.seconds - sum(spent.values()))}, "seconds")
-    settings = run.config | {f"used: {key}": each for key, each in (result.versions | result.hardware).items()}
-    config = [{"key": key, "value": value(each)} for key, each in settings.items() if each is not None]
+    settings = run.config | {f"used: {key}": used for key, used in (result.versions | result.hardware).items()}
+    config = [{"key": key, "value": value(setting)} for key, setting in settings.items() if setting is not None]
     outcome = Section("", f"{text}{best}\n{result.error or ''}".strip(), scores)
-    return [outcome, curves, *mistakes(run, overrides), time, Section("Config", rows=config)]
+    return [outcome, *explanation(run.path, overrides), curves, time, Section("Config", rows=config)]
 
 
 def about_many(runs: list[Summary], metric: str | None) -> list[Section]:
@@ -53,8 +54,8 @@ def about_many(runs: list[Summary], metric: str | None) -> list[Section]:
     table = Section("Runs", f"Best first, by {metric}, with the keys that differ.", table_rows(runs))
 
     curves, series = Section("Curves"), {run.name: _series(run.path) for run in runs[:_MOST_CURVES]}
-    for key in dict.fromkeys(key for each in series.values() for key in each):
-        curves.plots.curves(key, {name: each[key] for name, each in series.items() if key in each})
+    for key in dict.fromkeys(key for of_run in series.values() for key in of_run):
+        curves.plots.curves(key, {name: of_run[key] for name, of_run in series.items() if key in of_run})
     parameters = Section("Parameters")
     for key in keys if scored else ():
         parameters.plots.against(key, metric, [(run.config.get(key), run.result.metrics[metric]) for run in scored])
@@ -64,8 +65,16 @@ def about_many(runs: list[Summary], metric: str | None) -> list[Section]:
 
 
 def _series(run: Path) -> dict[str, list[tuple[float, float]]]:
+    """The finite values of each logged key, by step. Losses come first, and the learning rate last."""
     series: dict[str, list[tuple[float, float]]] = {}
     for row in MetricsLog(run).rows():
-        for key in row.keys() - {"step", "epoch", "val/count"}:
-            series.setdefault(key, []).append((row["step"], row[key]))
+        for key, logged in row.items():
+            is_counter = key in ("step", "epoch") or key.endswith("/count")
+            if not is_counter and logged is not None and math.isfinite(logged):
+                series.setdefault(key, []).append((row["step"], logged))
     return dict(sorted(series.items(), key=lambda item: ("loss" not in item[0], item[0] == "lr", item[0])))
+
+
+def _quantity(key: str) -> str:
+    """Keys that measure the same, on other splits or in other phases, share a plot."""
+    return key.rpartition("/")[2]

@@ -51,8 +51,7 @@ def usual_framing(paths: Sequence[str]) -> Framing:
     sizes, all_grey = [], True
     for path in _surveyed(paths):
         with _reading(path), open(path, "rb") as file, _open(file) as image:
-            is_on_its_side = image.getexif().get(_ORIENTATION_TAG, 1) > 4
-            sizes.append(image.size if is_on_its_side else image.size[::-1])
+            sizes.append(_upright_size(image))
             all_grey &= Image.getmodebase(image.mode) == "L"
     if len(set(sizes)) == 1:
         shrink = min(1, _LARGEST_DEFAULT_SIDE / statistics.geometric_mean(sizes[0]))
@@ -97,6 +96,14 @@ def decode(content: bytes, name: str, framing: Framing, scale: Scale | None = No
         return np.asarray(_framed(flat, framing)).reshape(framing.height, framing.width, -1)
 
 
+def whole(content: bytes, name: str, longest_side: int, scale: Scale | None) -> NDArray[Any]:
+    """Like `decode`, for a person to look at: in the image's own proportions, with nothing cut away."""
+    with _reading(name), _open(io.BytesIO(content)) as image:
+        height, width = _upright_size(image)
+    shrink = min(1, longest_side / max(height, width))
+    return decode(content, name, Framing(3, max(1, round(height * shrink)), max(1, round(width * shrink))), scale)
+
+
 def decode_all(
     paths: Sequence[str], framing: Framing, workers: int, scale: Scale | None = None
 ) -> Iterator[tuple[NDArray[Any], bytes]]:
@@ -131,6 +138,12 @@ def looks_like_image(path: str) -> bool:
             return True
     except Refused:
         return False
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    """Height and width."""
+    is_on_its_side = image.getexif().get(_ORIENTATION_TAG, 1) > 4
+    return image.size if is_on_its_side else (image.height, image.width)
 
 
 def _surveyed(paths: Sequence[str]) -> Sequence[str]:
