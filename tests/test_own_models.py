@@ -143,3 +143,7 @@ def test_calls_from_python_leave_the_callers_generators_and_settings_alone(cli):
         trainer.load("run").predict(methods.classes())
 
     assert after(use) == after(lambda: None)
+
+
+def test_an_optimizer_that_wants_more_than_a_step_gives_is_refused(cli):
+    assert "it takes two gradients" in cli.refused("fit", OWN, "optim._target_=methods.NeedsClosure")

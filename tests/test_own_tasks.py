@@ -242,3 +242,15 @@ def test_metric_objects_are_updated_batch_by_batch_and_count_each_sample_once(cl
     assert max(map(int, Path("updates.txt").read_text().split())) == 128
     # The mean of the true and false positives and negatives, which add up to three for each sample, and the support.
     assert run.metrics["val/multiclass_stat_scores"] == pytest.approx(4 * 700 / 5)
+
+
+def test_a_batch_that_only_its_collate_function_can_cut_trains_on_replicas(cli):
+    options = "data.train._target_=methods.graphs data.collate=methods.join_graphs model._target_=methods.Pooling"
+    run = cli.fit("run", SGD, options, "task.loss=methods.per_sample runner.replicas=2")
+    model, (inputs, labels) = methods.Pooling(), methods.join_graphs(methods.graphs())
+    assert run.losses[0] == pytest.approx(F.cross_entropy(model(*inputs), labels).item())
+
+
+def test_rounding_to_sixteen_bits_is_not_taken_for_coupling(cli):
+    cli("check", SGD, PHASES, "runner.precision=bf16 train.micro_batch_size=4")
+    assert "whole step" not in cli.jobs[-1].out

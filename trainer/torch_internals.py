@@ -4,7 +4,7 @@ A shortcut here is None, or says no, if the installed torch lacks what it needs.
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ foreach_mul_ = torch._foreach_mul_
 
 fused_adam_: Callable[..., None] | None = getattr(torch, "_fused_adam_", None)
 fused_adamw_: Callable[..., None] | None = getattr(torch, "_fused_adamw_", None)
+
+CPU_ATTENTION_BACKWARD = "_scaled_dot_product_flash_attention_for_cpu_backward"
 
 _torch_optimizer = importlib.import_module("torch.optim.optimizer")  # which torch.optim hides
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -67,6 +69,23 @@ def plain_view(module: nn.Module) -> nn.Module:
     view = nn.Module()
     vars(view).update({name: vars(module)[name] for name in _MODULE_TENSORS})
     return view
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    """The processor's name and instruction sets; nothing, from a torch that does not tell."""
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+
+
+def linear_by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def has_onednn_linear() -> bool:
+    inputs, weight, bias = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(3, 4).t(), torch.ones(4)
+    try:
+        return torch.equal(linear_by_onednn(inputs, weight, bias), nn.functional.linear(inputs, weight, bias))
+    except Exception:
+        return False
 
 
 def _run_engine(loss: Tensor, scale: float) -> None:

@@ -345,3 +345,26 @@ class ClipWeights(trainer.Callback):
 class FromLightning:
     def on_train_epoch_end(self, trainer, module):
         pass
+
+
+# Odd but legal
+
+
+def graphs():
+    return [(noise(2 + index % 3, 4, seed=index), index % 3) for index in range(22)]
+
+
+def join_graphs(samples):
+    """All nodes in one tensor, as graph libraries batch them, so no cut by rows is possible."""
+    owners = torch.cat([torch.full((len(nodes),), index) for index, (nodes, _) in enumerate(samples)])
+    return (torch.cat([nodes for nodes, _ in samples]), owners), torch.tensor([label for _, label in samples])
+
+
+class Pooling(Net):
+    def forward(self, nodes, owners):
+        return super().forward(torch.zeros(int(owners.max()) + 1, 4).index_add(0, owners, nodes))
+
+
+class NeedsClosure(torch.optim.SGD):
+    def step(self, closure=None):
+        assert closure is not None, "it takes two gradients"

@@ -126,7 +126,7 @@ class RunnerConfig:
     device: tuple[Index, ...] | str = "auto"  # `cpu`, `cuda`, `mps`, `cuda:1` or `[0,2]`. `auto` is the best at hand.
     replicas: Parallelism | Auto = "auto"  # Processes that share each batch. `auto` is one for each GPU, or else one.
     threads: Parallelism | Auto = "auto"  # For each replica. `auto` shares out the cores, 16 at most.
-    precision: Literal["auto", "fp32", "fp64", "bf16", "fp16"] = "auto"  # `auto` is 16 bits on CUDA, else fp32.
+    precision: Literal["auto", "fp32", "fp64", "bf16", "fp16"] = "auto"  # `auto` is 16 bits where that pays.
     compile: bool | Auto = "auto"  # Whether to use `torch.compile`. `auto` does not.
     # How replicas combine gradients. `auto` is `fsdp` if the state would not fit, else `ddp` for large models on GPUs.
     strategy: Literal["auto", "allreduce", "ddp", "fsdp"] = "auto"

@@ -1,51 +1,39 @@
 """`build`: from a config and its data to a state that is ready to step. Every verb that trains comes through here."""
 
-import copy
-import gc
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 
-import torch
-from torch import nn
-
-from trainer.config import build as components
 from trainer.config.component import located
-from trainer.config.settings import Config, ModelConfig
+from trainer.config.settings import Config
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data
 from trainer.engine import warm_start
-from trainer.engine.call_pattern import find_call_pattern
+from trainer.engine.build_objective import build_and_try
 from trainer.engine.callbacks import Callbacks, build_callbacks
 from trainer.engine.distribute import distribute
-from trainer.engine.dry_run import DryRun, Trier
+from trainer.engine.dry_run import DryRun
 from trainer.engine.events import Observer
-from trainer.engine.loader import Loader
 from trainer.engine.means import RunningMeans
 from trainer.engine.modes import Modes
 from trainer.engine.monitor import monitor_direction
 from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.profiling import Profiler
 from trainer.engine.progress import Progress
-from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.engine.shortcuts.frozen_features import use_frozen_features
 from trainer.engine.state import TrainState, load_part, receive
-from trainer.engine.tracing import traced
 from trainer.errors import Refused, abridge
 from trainer.optim.averaging import WeightAverage
-from trainer.optim.groups import NamedParameters, freeze
+from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.phases import Phase, plan_phases
 from trainer.optim.scheduler import Length, build_scheduler, refuse_doubts
 from trainer.runner.determinism import settling_determinism
-from trainer.runner.recompute import recompute_activations
 from trainer.runner.runner import Runner
-from trainer.runner.strategies.auto import memory_for_each, wants_sharding
+from trainer.runner.strategies.auto import memory_for_each
 from trainer.schema import Schema
 from trainer.seeding import derive, seed_everything
 from trainer.store.checkpoints import Stored
-from trainer.tasks.auto import build_task
 
 
 def build(
@@ -56,8 +44,8 @@ def build(
     memory = memory_for_each(runner)
     with group.sharing_errors(), unaware_of_ranks():
         with _settling_kernels(config, runner, observer.notice):
-            loader, objective, modes, dry_run = _build_and_try_either_reading(config, data, runner, length, memory)
-        model, task = objective.model, objective.task
+            loader, objective, dry_run = build_and_try(config, data, runner, length.steps, memory, bool(checkpoint))
+        model, task, modes = objective.model, objective.task, Modes(objective)
         if config.model.weights and not checkpoint:
             warm_start.start_from_weights(model, config, loader.data, observer.notice)
         _refuse_uncuttable(config, objective.traits, runner.choices.replicas)
@@ -107,107 +95,10 @@ def build(
     return state
 
 
-def build_objective(
-    config: Config, schema: Schema, runner: Runner, traits: LossTraits, model: nn.Module | None = None
-) -> Objective:
-    """The task and, unless one is given, the model, on the runner's device."""
-    seed_everything(derive(config.seed, "task"))
-    task = build_task(config.task, schema)
-    if model is None:
-        seed_everything(config.seed)
-        model = build_model(config.model, task.model_sizes(schema))
-    task.bind(schema, config.task, model)
-    objective = Objective(model, task, runner, traits).to(runner.device)
-    return objective.double() if runner.dtype == torch.float64 else objective
-
-
-def build_model(config: ModelConfig, sizes: dict[str, object]) -> nn.Module:
-    built = components.build(config.component, offered=sizes)
-    model: nn.Module = components.expect(config.component, built, nn.Module, "an nn.Module")
-    for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.sparse = False  # the same gradient, in the form that every optimizer and reduction takes
-    return model
-
-
-def _build_and_try_either_reading(
-    config: Config, data: Data, runner: Runner, length: Length, memory: float
-) -> tuple[Loader, Objective, Modes, DryRun]:
-    """Some data can be presented in two ways, of which a model may take only the second."""
-    refusals = []
-    for schema in filter(None, (data.schema, data.other_reading)):
-        loader = Loader(replace(data, schema=schema), config.data, config.seed, runner)
-        try:
-            return loader, *_build_and_try(config, loader, length, memory)
-        except Refused as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
-
-
-def _build_and_try(config: Config, loader: Loader, length: Length, memory: float) -> tuple[Objective, Modes, DryRun]:
-    runner, traits = loader.runner, LossTraits()
-
-    def make(model: nn.Module | None = None) -> Objective:
-        made = build_objective(config, loader.data.schema, runner, traits, model)
-        made.context.total_steps = length.steps
-        if any(nn.parameter.is_lazy(parameter) for parameter in made.parameters()):
-            _size_lazy_layers(made, config, loader)
-        freeze(NamedParameters(made.model, made.task_tensors), config.optim)
-        return made
-
-    objective = make()
-    if wants_sharding(runner, objective, memory):
-        # There is no room for a copy, so the first one is the throwaway, and the seed gives the same again.
-        dry_run = _dry_run(Trier(objective, config, loader), shards=True)
-        del objective
-        gc.collect()
-        objective = make()
-    else:
-        trier = Trier(make(_copy_of(objective.model, config.model)), config, loader)
-        dry_run = _dry_run(trier, shards=False)
-        speed_up_convolutions(objective.model, trier.objective.model, trier.try_batches, config)
-    recompute_activations(objective.model, config.runner.recompute)
-    return objective, Modes(objective), dry_run
-
-
-def _dry_run(trier: Trier, shards: bool) -> DryRun:
-    objective, choices = trier.objective, trier.objective.runner.choices
-    recompute_activations(objective.model, trier.config.runner.recompute)
-    dry_run = trier.run()
-    if choices.replicas > 1 and (shards or choices.strategy == "ddp" or choices.device == "cuda"):
-        phases = [phase.name for phase in trier.phases]
-        dry_run.calls = find_call_pattern(objective, trier.modes, trier.samples, phases)
-    return dry_run
-
-
 def _settling_kernels(config: Config, runner: Runner, notice: Callable[[str], None]) -> AbstractContextManager[None]:
     """A CPU's kernels repeat exactly as they are."""
     wanted = config.runner.deterministic
     return settling_determinism(wanted is True, notice) if wanted and runner.device.type == "cuda" else nullcontext()
-
-
-def _copy_of(model: nn.Module, config: ModelConfig) -> nn.Module | None:
-    """None if it holds something that cannot be copied, such as a lock or a non-leaf tensor."""
-    # Our own models never write to a frozen weight, so a large one need not be held twice.
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad and config.component.is_ours]
-    try:
-        return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen})
-    except Exception:
-        return None
-
-
-def _size_lazy_layers(objective: Objective, config: Config, loader: Loader) -> None:
-    modes = {module: module.training for module in objective.modules()}
-    batch = loader.first_batch("train", 2)
-    seed_everything(config.seed)
-    objective.eval()
-    with traced(objective.model, batch, []):
-        for phase in config.optim.phases or [None]:
-            objective.context.phase = phase
-            (objective if objective.calls_model_itself else objective.output)(batch.map(torch.Tensor.clone))
-    objective.context.logged.clear()
-    for module, was_training in modes.items():
-        module.training = was_training
 
 
 def _build_phases(config: Config, parameters: NamedParameters, length: Length, higher_is_better: bool) -> list[Phase]:

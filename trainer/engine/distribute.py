@@ -54,7 +54,6 @@ def distribute(
         if not calls.blocks:
             notice("fsdp found no repeated blocks that every batch passes through, so each pass gathers all weights.")
         blocks = {block.removeprefix("model."): objective.get_submodule(block) for block in calls.blocks}
-        assert dry_run.batch is not None
         strategy = Fsdp(runner, objective, norms, blocks, partial(_filler, objective, dry_run.batch))
         objective.inference = strategy.inference
         return strategy

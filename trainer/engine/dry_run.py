@@ -1,5 +1,6 @@
 """Try a batch on a throwaway copy of the model and the task, so that what cannot work is refused before training."""
 
+import itertools
 import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from trainer.engine.objective import Objective
 from trainer.engine.tracing import MISFITS, Layer, traced
 from trainer.errors import Refused, user_frames
 from trainer.optim.groups import NamedParameters
+from trainer.optim.optimizer import Optimizer
 from trainer.optim.phases import plan_phases
 from trainer.runner.norms import tolerating_one_sample
 from trainer.schema import Members
@@ -34,11 +36,11 @@ _CHECKED_TARGETS = 64
 class DryRun:
     """What was seen, besides the traits of the loss."""
 
+    batch: Batch  # the training batch that was tried
     layers: list[Layer] = field(default_factory=list)  # in the order they ran
     term_names: list[str] = field(default_factory=list)  # of the losses that validation gives
     logged_names: list[str] = field(default_factory=list)  # of the numbers that the task logs in validation
     notices: list[str] = field(default_factory=list)
-    batch: Batch | None = None  # the training batch that was tried
     has_sparse_gradients: bool = False
     calls: CallPattern = field(default_factory=CallPattern)  # looked for only if replicas must keep in step
 
@@ -54,16 +56,16 @@ class Trier:
         micro = config.train.micro_batch_size
         size = min(_TRIAL_SAMPLES, config.data.batch_size, micro if isinstance(micro, int) else _TRIAL_SAMPLES)
         self.samples = loader.first_batch("train", _CHECKED_TARGETS if config.task.loss else probes.SAMPLES)
-        self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits if split != "train"}
-        self.batches["train"] = self.samples.rows(0, size)
-        self.seen = DryRun(batch=self.batches["train"])
+        self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits}
+        self.seen = DryRun(self.batches["train"])
 
     def run(self) -> DryRun:
         criterion = self.task.criterion
         if self.config.task.loss and isinstance(criterion, Loss) and self.task.target_kind in ("classes", "values"):
             criterion.check_target(self.samples.target)
         self.try_batches()
-        self._probe()
+        self._try_own_optimizers()
+        self.seen.notices += probes.settle_traits(self.objective, self.config, self.samples)
         return self.seen
 
     def try_batches(self) -> None:
@@ -74,10 +76,16 @@ class Trier:
             terms = self._try_training(phase.name, phase.parameters)
             self.seen.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
             self.traits.counts_first |= UNNAMED not in terms and not all(term.counts_samples for term in terms.values())
-            for split in [name for name in self.batches if name != "train"]:
-                self.objective.context.logged.clear()
-                self._try_evaluation(self.batches[split])
-                self.seen.logged_names += [qualified(phase.name, name) for name, _ in self.objective.context.logged]
+        self.try_evaluations()
+
+    def try_evaluations(self) -> None:
+        context = self.objective.context
+        for phase, (split, batch) in itertools.product(self.phases, self.batches.items()):
+            if split != "train":
+                context.phase = phase.name
+                context.logged.clear()
+                self._try_evaluation(batch)
+                self.seen.logged_names += [qualified(phase.name, name) for name, _ in context.logged]
 
     def _try_training(self, phase: str | None, parameters: frozenset[torch.nn.Parameter]) -> Terms:
         self.modes.train()
@@ -135,44 +143,27 @@ class Trier:
             shapes = f"the output {describe_value(output)} and the target {describe_value(batch.target)}"
             raise Refused(f"task.loss: {name} does not fit {shapes}: {error}\n{user_frames(error)}".strip()) from None
 
-    def _probe(self) -> None:
-        """Find out how the batch may be cut. Our own tasks, losses and models are known to take any cut."""
-        config, traits, task = self.config, self.traits, self.task
-        has_own_loss = bool(config.task.loss) or not task.is_separable
-        has_own_model = not config.model.component.is_ours
-        is_weighted = self.batches["train"].weight is not None
-        if not (has_own_loss or has_own_model or is_weighted or config.task.whole_batch is True):
-            return
-        probe = probes.Probes(self.objective, self.samples.rows(0, probes.SAMPLES))
-        try:
-            if not self.objective.calls_model_itself and not config.optim.phases:
-                traits.output_axes = probe.output_axes()
-            if has_own_model and traits.output_axes and probe.model_mixes_samples(traits.output_axes):
-                self.seen.notices.append(
-                    "The model's output for a sample depends on the other samples in its batch. If that is not meant, "
-                    "look for an RNN or attention layer without batch_first=True, or a softmax over dimension 0."
-                )
-            if config.task.whole_batch == "auto":
-                traits.whole_batch = has_own_loss and self._couples_samples(probe)
-            else:
-                traits.whole_batch = config.task.whole_batch
-            if traits.whole_batch and traits.output_axes:
-                traits.reads_input = probe.loss_reads_input()
-        except Exception:  # it works only on a batch as it comes, which is to say whole
-            traits.output_axes, traits.whole_batch = None, has_own_loss and config.task.whole_batch is not False
-        if is_weighted and probe.loss_ignores_weights():
-            if traits.whole_batch or not traits.output_axes:
-                raise Refused(f"data.weights: the loss of {task.describe()} must use batch.weight, and does not.")
-            traits.ignores_weights = True
-
-    def _couples_samples(self, probe: probes.Probes) -> bool:
-        if self.traits.output_axes:
-            return probe.loss_couples_outputs(self.traits.output_axes)
+    def _try_own_optimizers(self) -> None:
+        """One that is not torch's may want what a step does not give, such as second derivatives."""
+        named = NamedParameters(self.objective.model, self.objective.task_tensors)
         for phase in self.phases:
-            self.objective.context.phase = phase.name
-            if probe.computed_loss_couples_samples():
-                return True
-        return False
+            component = phase.config.component
+            if component.target.startswith("torch.optim."):
+                continue
+            optimizer = Optimizer(phase.config, named, phase.parameters)
+            if optimizer.needs_closure:
+                continue
+            for parameter in optimizer.parameters:
+                parameter.grad = torch.full_like(parameter, 1e-3) if parameter.requires_grad else None
+            weights = [parameter.detach().clone() for parameter in optimizer.parameters]
+            try:
+                optimizer.step()
+            except Exception as error:
+                refusal = f"{component.where('_target_')}: {component.name} cannot take a plain step(): {error}"
+                raise Refused(f"{refusal}\n{user_frames(error)}".strip()) from None
+            optimizer.zero_grad()
+            for parameter, weight in zip(optimizer.parameters, weights, strict=True):
+                parameter.detach().copy_(weight)
 
 
 def _try_metrics(task: Task, output: Any, batch: Batch) -> None:

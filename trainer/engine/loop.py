@@ -57,6 +57,8 @@ class Loop:
             if self.progress.step > self.saved_step:
                 self._save()
         self._call(self.callbacks.on_end)
+        if self.callbacks.on_end and status != "paused":
+            self._log_last_words()
         return status
 
     def evaluator(self) -> Evaluator:
@@ -145,6 +147,13 @@ class Loop:
             self.log.append(row)
         self.observer.logged(row)
         return "pruned" if metrics and self.group.broadcast(self.observer.should_prune(row)) else None
+
+    def _log_last_words(self) -> None:
+        """A row for what callbacks logged at the end, which no step follows."""
+        self._read_means()
+        if (means := self.state.means.take(if_uncounted=0.0)) and self.group.is_leader:
+            row = {"step": self.progress.step} | {f"train/{name}": mean for name, mean in means.items()}
+            self.log.append(row)
 
     def _validate(self) -> dict[str, float]:
         state, monitor = self.state, self.config.monitor

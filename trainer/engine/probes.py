@@ -1,34 +1,103 @@
 """Experiments on a throwaway copy of the model and the task: do they treat each sample on its own?"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import accumulate, cycle, islice, pairwise
+from functools import partial
+from itertools import accumulate, cycle, pairwise, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.config.settings import Config
 from trainer.data.batch import Batch, map_leaves
 from trainer.engine import outputs
 from trainer.engine.objective import Objective
 from trainer.engine.snapshot import Snapshot
+from trainer.errors import Refused
+from trainer.runner.precision import HALF_TYPES
 from trainer.seeding import seed_everything
 from trainer.tasks.terms import Terms
 from trainer.torch_internals import BatchNorm, tree_flatten
 
 SAMPLES = 15  # enough for a loss that mines pairs or weights classes to show it
 _PIECES = (2, 3)  # the model sees few at a time, since memory may be tight
-_TOLERANCE = 2e-5
 
 Sums = dict[str, tuple[float, float]]  # each term's total and count
 
 
-class Probes:
+_MIXES_SAMPLES = (
+    "The model's output for a sample depends on the other samples in its batch. If that is not meant, "
+    "look for an RNN or attention layer without batch_first=True, or a softmax over dimension 0."
+)
+
+
+def settle_traits(objective: Objective, config: Config, samples: Batch) -> list[str]:
+    """Find out how a batch may be cut and weighted, and return what the user should know.
+
+    Our own tasks, losses and models are known to take any cut.
+    """
+    has_own_loss = bool(config.task.loss) or not objective.task.is_separable
+    has_own_model = not config.model.component.is_ours
+    objective.traits.whole_batch = config.task.whole_batch is True
+    is_doubtful = has_own_loss or has_own_model or samples.weight is not None or objective.traits.whole_batch
+    if not is_doubtful or not _has_rows(samples):
+        return []
+    with _unrounded(objective) as tolerance:
+        probe = _Probes(objective, samples.rows(0, SAMPLES), tolerance)
+        _settle_cut(probe, config, has_own_loss)
+        if samples.weight is not None:
+            _settle_weights(probe)
+        axes = objective.traits.output_axes
+        return [_MIXES_SAMPLES] if has_own_model and axes and probe.model_mixes_samples(axes) else []
+
+
+def _settle_cut(probe: "_Probes", config: Config, has_own_loss: bool) -> None:
+    objective, traits = probe.objective, probe.objective.traits
+    if not objective.calls_model_itself and not config.optim.phases:
+        with suppress(Exception):  # a model that cannot run on so few samples has no outputs to join
+            traits.output_axes = probe.output_axes()
+    if config.task.whole_batch == "auto" and has_own_loss:
+        try:
+            if traits.output_axes:
+                traits.whole_batch = probe.loss_couples_outputs(traits.output_axes)
+            else:
+                traits.whole_batch = any(map(probe.computed_loss_couples_samples, config.optim.phases or [None]))
+        except Exception:  # it cannot even be computed on a part of the batch
+            traits.whole_batch = True
+    if traits.whole_batch and traits.output_axes:
+        traits.reads_input = probe.loss_reads_input()
+
+
+def _settle_weights(probe: "_Probes") -> None:
+    traits = probe.objective.traits
+    traits.ignores_weights = probe.loss_ignores_weights()
+    if traits.ignores_weights and (traits.whole_batch or not traits.output_axes):
+        raise Refused(
+            f"data.weights: the loss of {probe.objective.task.describe()} must use batch.weight, and does not."
+        )
+
+
+@contextmanager
+def _unrounded(objective: Objective) -> Iterator[float]:
+    """Leave mixed precision, whose rounding would pass for coupling. Yields how far apart equal losses may still be."""
+    runner, precision = objective.runner, objective.runner.choices.precision
+    has_half_weights = any(parameter.dtype in HALF_TYPES.values() for parameter in objective.parameters())
+    if runner.half_type and not has_half_weights:
+        runner.set_precision("fp32")
+    try:
+        yield 2e-2 if has_half_weights else 2e-5
+    finally:
+        runner.set_precision(precision)
+
+
+class _Probes:
     """The model is in eval mode, so that dropout and batch statistics are not mistaken for coupling."""
 
-    def __init__(self, objective: Objective, batch: Batch) -> None:
-        self.objective, self.batch = objective, batch
+    def __init__(self, objective: Objective, batch: Batch, tolerance: float) -> None:
+        self.objective, self.batch, self.tolerance = objective, batch, tolerance
         objective.eval()
         objective.task_tensors.train()
         objective.context.training = True
@@ -45,27 +114,26 @@ class Probes:
             return False
         middles = [tree_flatten(outputs.take_row(self._output(rows), axes, 1))[0] for rows in ([0, 1, 2], [3, 1, 4])]
         return any(
-            axis is not None and one.is_floating_point() and (one - other).abs().max() > 1e-3 * one.abs().max()
+            axis is not None
+            and one.is_floating_point()
+            and (one - other).abs().max() > max(1e-3, self.tolerance) * one.abs().max()
             for axis, one, other in zip(axes, *middles, strict=True)
         )
 
     def loss_couples_outputs(self, axes: outputs.Axes) -> bool:
         """Whether the loss of some outputs together differs from that of the same outputs in pieces."""
-        bounds = [0, *(bound for bound in islice(accumulate(cycle(_PIECES)), SAMPLES) if bound < self.batch.size)]
-        pieces = [range(*pair) for pair in pairwise([*bounds, self.batch.size])]
+        pieces = self._pieces()
         parts = [self._output(rows) for rows in pieces]
-        whole = self._sums(lambda: self.objective.loss(outputs.join(parts, axes, list(map(len, pieces))), self.batch))
-        try:
-            apart = [
-                self._sums(lambda: self.objective.loss(part, self._pick(rows)))  # noqa: B023
-                for part, rows in zip(parts, pieces, strict=True)
-            ]
-        except Exception:  # it cannot even be computed on a few
-            return True
-        return not _same_means(whole, _added(apart))
+        whole = self._sums(partial(self.objective.loss, outputs.join(parts, axes, list(map(len, pieces))), self.batch))
+        apart = [
+            self._sums(partial(self.objective.loss, part, self._pick(rows)))
+            for part, rows in zip(parts, pieces, strict=True)
+        ]
+        return not self._same_means(whole, _added(apart))
 
-    def computed_loss_couples_samples(self) -> bool:
+    def computed_loss_couples_samples(self, phase: str | None) -> bool:
         """The same for a `compute_loss`, whose outputs are out of sight and which may draw random numbers."""
+        self.objective.context.phase = phase
         half = min(4, self.batch.size // 4)
         if not half:
             return False
@@ -73,15 +141,15 @@ class Probes:
         whole = self._computed(first + second)
         repeats_itself = whole == _as_sums(self.objective(self._pick(first + second)))
         if repeats_itself:
-            return not _same_means(whole, _added([self._computed(first), self._computed(second)]))
+            return not self._same_means(whole, _added([self._computed(first), self._computed(second)]))
         # Draws depend on the position in the batch. A sum over samples is the same however the halves are paired.
         straight = _added([whole, self._computed(other_first + other_second)])
         crossed = _added([self._computed(first + other_second), self._computed(other_first + second)])
-        return not _same_means(straight, crossed)
+        return not self._same_means(straight, crossed)
 
     def loss_reads_input(self) -> bool:
-        output = self._output(range(min(3, self.batch.size)))
-        batch = self.batch.rows(0, 3)
+        assert self.objective.traits.output_axes
+        output, batch = self._joined_output(self.objective.traits.output_axes), self.batch
         try:
             without = self._sums(lambda: self.objective.loss(output, replace(batch, input=None)))
         except Exception:
@@ -92,11 +160,21 @@ class Probes:
         batch = self.batch.rows(0, 3)
         assert batch.weight is not None
         even = torch.ones_like(batch.weight)
-        sums = [
-            self._sums(lambda: self.objective(replace(batch.map(Tensor.clone), weight=weight)))  # noqa: B023
-            for weight in (even, 1 + even.cumsum(0))
-        ]
+        weighted = [replace(batch.map(Tensor.clone), weight=weight) for weight in (even, 1 + even.cumsum(0))]
+        sums = [self._sums(partial(self.objective, given)) for given in weighted]
         return sums[0] == sums[1]
+
+    def _pieces(self) -> list[range]:
+        bounds = takewhile(lambda bound: bound < self.batch.size, accumulate(cycle(_PIECES), initial=0))
+        return [range(*pair) for pair in pairwise([*bounds, self.batch.size])]
+
+    def _joined_output(self, axes: outputs.Axes) -> Any:
+        pieces = self._pieces()
+        return outputs.join([self._output(rows) for rows in pieces], axes, list(map(len, pieces)))
+
+    def _same_means(self, first: Sums, second: Sums) -> bool:
+        pairs = [(_mean(first, name), _mean(second, name)) for name in first | second]
+        return all(math.isclose(one, other, rel_tol=self.tolerance, abs_tol=1e-6) for one, other in pairs)
 
     def _pick(self, rows: Sequence[int]) -> Batch:
         def pick(leaf: Any) -> Any:
@@ -125,6 +203,15 @@ class Probes:
         seed_everything(0)
 
 
+def _has_rows(batch: Batch) -> bool:
+    """False for a batch that only its own collate function can cut, such as one of graphs."""
+    try:
+        batch.rows(1, batch.size)
+    except Refused:
+        return False
+    return True
+
+
 def _as_sums(terms: Terms) -> Sums:
     return {name: (term.total.item(), float(term.count)) for name, term in terms.items()}
 
@@ -138,10 +225,6 @@ def _added(parts: list[Sums]) -> Sums:
     return added
 
 
-def _same_means(first: Sums, second: Sums) -> bool:
-    def mean(sums: Sums, name: str) -> float:
-        total, count = sums.get(name, (0.0, 0.0))
-        return total / (count or 1)
-
-    pairs = [(mean(first, name), mean(second, name)) for name in first | second]
-    return all(math.isclose(one, other, rel_tol=_TOLERANCE, abs_tol=1e-6) for one, other in pairs)
+def _mean(sums: Sums, name: str) -> float:
+    total, count = sums.get(name, (0.0, 0.0))
+    return total / (count or 1)

@@ -16,6 +16,7 @@ from trainer.engine.prepare import load_data, with_every_default
 from trainer.engine.range_test import settle_rate
 from trainer.engine.recipes import Values, apply_recipe
 from trainer.engine.refit import refit
+from trainer.engine.shortcuts.cpu_kernels import LEAST_PRODUCTS, fast_cpu_kernels
 from trainer.engine.state import TrainState, load_scored, receive
 from trainer.errors import TrainerError, explain
 from trainer.runner.choices import Choices
@@ -34,6 +35,8 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
     observer = observer if group.is_leader else Observer()
     with runner.tuned(), ExitStack() as held:
         state, folder = _start(config, runner, observer, held)
+        if _has_large_products(state):  # the kernels would only add their checks to a small model's steps
+            held.enter_context(fast_cpu_kernels(runner))
         return _run(state, folder, observer, began)
 
 
@@ -69,6 +72,11 @@ def _start(config: Config, runner: Runner, observer: Observer, held: ExitStack) 
             resume.go_on(state, record, earlier, observer.notice)
         folder = _claim_folder(state, record, held, is_new=not earlier) if group.is_leader else None
     return state, group.broadcast(folder)
+
+
+def _has_large_products(state: TrainState) -> bool:
+    scale = state.config.data.batch_size / state.dry_run.batch.size
+    return any(scale * layer.products >= LEAST_PRODUCTS for layer in state.dry_run.layers)
 
 
 def _describe(state: TrainState, derived: Values) -> Record:

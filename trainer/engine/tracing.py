@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.data.batch import Batch
 from trainer.errors import Refused, TrainerError, user_frames
 from trainer.tasks.terms import describe_value
+from trainer.torch_internals import tree_flatten
 
 # What torch raises for tensors that do not fit. Anything else is a fault in the user's code.
 MISFITS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
@@ -22,6 +23,8 @@ class Layer:
     kind: str
     output: str
     parameters: int
+    products: int  # multiplications by its weights, roughly
+    activations: int  # values in its input and its output
 
 
 @contextmanager
@@ -33,11 +36,13 @@ def traced(model: nn.Module, batch: Batch, layers: list[Layer]) -> Iterator[None
     def enter(module: nn.Module, inputs: Any) -> None:
         running.append((module, inputs))
 
-    def leave(module: nn.Module, _: Any, output: Any) -> None:
+    def leave(module: nn.Module, inputs: Any, output: Any) -> None:
         running.pop()
         own = sum(parameter.numel() for parameter in module.parameters(recurse=False))
         if own or not next(module.children(), None):
-            layers.append(Layer(names[module], type(module).__name__, describe_value(output), own))
+            layers.append(
+                Layer(names[module], type(module).__name__, describe_value(output), own, *_work(module, inputs, output))
+            )
 
     hooks = [module.register_forward_pre_hook(enter) for module in names]
     hooks += [module.register_forward_hook(leave) for module in names]
@@ -58,3 +63,20 @@ def traced(model: nn.Module, batch: Batch, layers: list[Layer]) -> Iterator[None
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _work(module: nn.Module, inputs: Any, output: Any) -> tuple[int, int]:
+    """A layer's products and activations, taking each of its weight matrices to be applied at every position."""
+    given, returned = (
+        next((leaf for leaf in tree_flatten(nested)[0] if isinstance(leaf, Tensor)), None)
+        for nested in (inputs, output)
+    )
+    weights = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim > 1)
+    if given is None or returned is None or not given.is_floating_point() or given.is_nested or returned.ndim < 2:
+        return 0, 0  # an embedding, for one, only looks its weights up
+    if hasattr(module, "kernel_size"):
+        grid = given if getattr(module, "transposed", False) else returned
+        positions = grid.numel() // max(1, grid.shape[1])
+    else:
+        positions = returned.numel() // max(1, returned.shape[-1])
+    return positions * weights, given.numel() + returned.numel()

@@ -27,7 +27,7 @@ from trainer.data.readers import frames
 from trainer.data.readers.files import expand
 from trainer.data.source import Data, Inputs, Request, Source
 from trainer.data.streams import collate
-from trainer.engine.build import build_objective
+from trainer.engine.build_objective import build_objective
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.events import Observer
 from trainer.engine.inference_loop import infer

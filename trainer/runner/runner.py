@@ -42,6 +42,11 @@ class Runner:
         group = Distributed.from_torchrun() if under_torchrun() else Group()
         return cls(choose(config or RunnerConfig(), launched=(group.size, group.local_size)), group)
 
+    def set_precision(self, precision: str) -> None:
+        """Change how forward passes round. The weights' type and the loss scaler stay as they are."""
+        self.choices = replace(self.choices, precision=precision)
+        self.half_type = HALF_TYPES.get(precision)
+
     def tuned(self) -> AbstractContextManager[None]:
         """Set the process up for speed, and afterwards put back what a calling program could notice."""
         return tuned_for_speed(self.choices.threads)

@@ -1,0 +1,128 @@
+"""Build the model and the task and, for a run that is to train, try them on the data."""
+
+import copy
+import gc
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from trainer.config import build as components
+from trainer.config.settings import Config, ModelConfig
+from trainer.data.source import Data
+from trainer.engine.auto_precision import settle_precision
+from trainer.engine.call_pattern import find_call_pattern
+from trainer.engine.dry_run import DryRun, Trier
+from trainer.engine.loader import Loader
+from trainer.engine.objective import LossTraits, Objective
+from trainer.engine.shortcuts.convolutions import speed_up_convolutions
+from trainer.engine.tracing import traced
+from trainer.errors import Refused
+from trainer.optim.groups import NamedParameters, freeze
+from trainer.runner.recompute import recompute_activations
+from trainer.runner.runner import Runner
+from trainer.runner.strategies.auto import wants_sharding
+from trainer.schema import Schema
+from trainer.seeding import derive, seed_everything
+from trainer.tasks.auto import build_task
+
+
+def build_objective(
+    config: Config, schema: Schema, runner: Runner, traits: LossTraits, model: nn.Module | None = None
+) -> Objective:
+    """The task and, unless one is given, the model, on the runner's device."""
+    seed_everything(derive(config.seed, "task"))
+    task = build_task(config.task, schema)
+    if model is None:
+        seed_everything(config.seed)
+        model = build_model(config.model, task.model_sizes(schema))
+    task.bind(schema, config.task, model)
+    objective = Objective(model, task, runner, traits).to(runner.device)
+    return objective.double() if runner.dtype == torch.float64 else objective
+
+
+def build_model(config: ModelConfig, sizes: dict[str, object]) -> nn.Module:
+    built = components.build(config.component, offered=sizes)
+    model: nn.Module = components.expect(config.component, built, nn.Module, "an nn.Module")
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # the same gradient, in the form that every optimizer and reduction takes
+    return model
+
+
+def build_and_try(
+    config: Config, data: Data, runner: Runner, total_steps: int | None, memory: float, is_resumed: bool
+) -> tuple[Loader, Objective, DryRun]:
+    """Some data can be presented in two ways, of which a model may take only the second."""
+    refusals = []
+    for schema in filter(None, (data.schema, data.other_reading)):
+        loader = Loader(replace(data, schema=schema), config.data, config.seed, runner)
+        try:
+            return loader, *_build_and_try(config, loader, total_steps, memory, is_resumed)
+        except Refused as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _build_and_try(
+    config: Config, loader: Loader, total_steps: int | None, memory: float, is_resumed: bool
+) -> tuple[Objective, DryRun]:
+    runner, traits = loader.runner, LossTraits()
+
+    def make(model: nn.Module | None = None) -> Objective:
+        made = build_objective(config, loader.data.schema, runner, traits, model)
+        made.context.total_steps = total_steps
+        if any(nn.parameter.is_lazy(parameter) for parameter in made.parameters()):
+            _size_lazy_layers(made, config, loader)
+        freeze(NamedParameters(made.model, made.task_tensors), config.optim)
+        return made
+
+    objective = make()
+    if wants_sharding(runner, objective, memory):
+        # There is no room for a copy, so the first one is the throwaway, and the seed gives the same again.
+        dry_run = _dry_run(Trier(objective, config, loader), shards=True, is_resumed=is_resumed)
+        del objective
+        gc.collect()
+        objective = make()
+    else:
+        trier = Trier(make(_copy_of(objective.model, config.model)), config, loader)
+        dry_run = _dry_run(trier, shards=False, is_resumed=is_resumed)
+        speed_up_convolutions(objective.model, trier.objective.model, trier.try_batches, config)
+    recompute_activations(objective.model, config.runner.recompute)
+    return objective, dry_run
+
+
+def _dry_run(trier: Trier, shards: bool, is_resumed: bool) -> DryRun:
+    objective, choices = trier.objective, trier.objective.runner.choices
+    recompute_activations(objective.model, trier.config.runner.recompute)
+    dry_run = trier.run()
+    if notice := settle_precision(trier, is_resumed):
+        dry_run.notices.append(notice)
+    if choices.replicas > 1 and (shards or choices.strategy == "ddp" or choices.device == "cuda"):
+        phases = [phase.name for phase in trier.phases]
+        dry_run.calls = find_call_pattern(objective, trier.modes, trier.samples, phases)
+    return dry_run
+
+
+def _copy_of(model: nn.Module, config: ModelConfig) -> nn.Module | None:
+    """None if it holds something that cannot be copied, such as a lock or a non-leaf tensor."""
+    # Our own models never write to a frozen weight, so a large one need not be held twice.
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad and config.component.is_ours]
+    try:
+        return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen})
+    except Exception:
+        return None
+
+
+def _size_lazy_layers(objective: Objective, config: Config, loader: Loader) -> None:
+    modes = {module: module.training for module in objective.modules()}
+    batch = loader.first_batch("train", 2)
+    seed_everything(config.seed)
+    objective.eval()
+    with traced(objective.model, batch, []):
+        for phase in config.optim.phases or [None]:
+            objective.context.phase = phase
+            (objective if objective.calls_model_itself else objective.output)(batch.map(torch.Tensor.clone))
+    objective.context.logged.clear()
+    for module, was_training in modes.items():
+        module.training = was_training
