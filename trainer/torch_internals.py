@@ -4,7 +4,8 @@ A shortcut here is None, or says no, if the installed torch lacks what it needs.
 """
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.autograd import Variable
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
+from torch.utils.data._utils import worker as torch_worker
 
 BatchNorm = _BatchNorm  # the base of every batch norm, lazy and synchronised ones too
 
@@ -103,3 +105,25 @@ def direct_backward() -> Callable[[Tensor, float], None] | None:
     except Exception:
         return None
     return _run_engine if leaf.grad is not None and leaf.grad.item() == 1.5 else None
+
+
+@contextmanager
+def without_process_group() -> Iterator[None]:
+    """Make `torch.distributed.is_initialized()` say no."""
+    world = torch.distributed.group.WORLD
+    torch.distributed.group.WORLD = None
+    try:
+        yield
+    finally:
+        torch.distributed.group.WORLD = world
+
+
+@contextmanager
+def as_worker(number: int, workers: int, seed: int, dataset: Any) -> Iterator[None]:
+    """Decide what `get_worker_info()` tells a dataset: None if there are no workers."""
+    info = torch_worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset) if workers else None
+    before, torch_worker._worker_info = torch_worker._worker_info, info
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = before

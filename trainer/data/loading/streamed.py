@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import torch.distributed as dist
-from torch.utils.data._utils import worker as torch_worker
-
 from trainer.data.batch import EMPTY, Batch, shares
 from trainer.data.loading.datasets import DatasetSplit, Forking, Samples
 from trainer.data.loading.owned import OwnGenerators
@@ -20,6 +17,7 @@ from trainer.data.source import Epoch, Step
 from trainer.data.streams import Stream, interleave, prefetch
 from trainer.errors import Refused, TrainerError, portable
 from trainer.seeding import derive, seed_everything
+from trainer.torch_internals import as_worker, without_process_group
 
 SCANNED_SAMPLES, SCANNED_BATCHES = 10_000, 200  # how much of a stream is read to learn its labels
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
@@ -28,24 +26,12 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROU
 @contextmanager
 def unaware_of_ranks() -> Iterator[None]:
     """Hide the process group, so that a dataset which would shard itself gives all its samples."""
-    world, variables = dist.group.WORLD, {name: os.environ.pop(name) for name in _RANK_VARIABLES if name in os.environ}
-    dist.group.WORLD = None
+    variables = {name: os.environ.pop(name) for name in _RANK_VARIABLES if name in os.environ}
     try:
-        yield
+        with without_process_group():
+            yield
     finally:
-        dist.group.WORLD = world
         os.environ.update(variables)
-
-
-@contextmanager
-def as_worker(number: int, workers: int, seed: int, dataset: Any) -> Iterator[None]:
-    """Decide what `get_worker_info()` tells the dataset: None if there are no workers."""
-    info = torch_worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset) if workers else None
-    before, torch_worker._worker_info = torch_worker._worker_info, info
-    try:
-        yield
-    finally:
-        torch_worker._worker_info = before
 
 
 @dataclass

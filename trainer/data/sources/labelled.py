@@ -60,7 +60,7 @@ class LabelledSource(Format, Source):
         found = {split: self.find(given, request) for split, given in paths.items()}
         earlier_classes = request.encoder.target.classes if request.encoder else None
         spelt = _respelt(found["train"], earlier_classes or ())
-        target = describe_target(spelt, (), request.target_kind, "data.path")
+        target = describe_target(spelt, (), request.target_kind, "data.path", request.ignore_index)
         labels = {split: _encoded(samples, target) for split, samples in found.items()}
         holdout, label_of = Holdout.of(request.config, set(paths), val=0.1, test=0.1), labels["train"].__getitem__
         if found["train"].is_in_table:
