@@ -136,10 +136,10 @@ def test_thousands_of_categories_are_learnt_without_a_row_seeing_its_own_target(
     )
     options = f"{TABLE} model=mlp model.hidden=[8] train.steps=150 optim.lr=0.01"
     whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=70")
-    assert whole.metrics["test/r2"] > 0.85 and whole.record["schema"]["inputs"]["input"]["shape"] == [2 * 1025]
+    assert whole.metrics["test/r2"] > 0.85 and whole.record["schema"]["inputs"]["input"]["shape"][0] < 300
     cli("resume paused")
     assert_equal_runs(whole, paused)
-    train = trainer.load("whole").with_data().data.splits["train"]
+    train = trainer.load("whole").training_data().splits["train"]
     means, targets = train.vectors(train.rows[:4000])[:, :2], train.targets(train.rows[:4000])
     assert np.corrcoef(means[:, 0], targets)[0, 1] > 0.85 and abs(np.corrcoef(means[:, 1], targets)[0, 1]) < 0.06
 

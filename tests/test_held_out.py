@@ -32,7 +32,7 @@ def splits_of(run):
     """For each split, the `number` of each of its rows."""
     trained = trainer.load(run)
     numbers = np.array([float(row["number"]) for row in samples.read_csv(trained.config.data.path[0])])
-    return {name: set(numbers[split.rows]) for name, split in trained.with_data().data.splits.items()}
+    return {name: set(numbers[split.rows]) for name, split in trained.training_data().splits.items()}
 
 
 def test_only_the_split_seed_moves_the_held_out_rows(cli):
@@ -89,7 +89,7 @@ def test_arrays_and_images_are_known_by_their_content(cli, kind):
     data = "config=blobs.yaml train.steps=1" if kind == "arrays" else "data=images data.path=pictures train.steps=1"
     cli.fit("first", data)
     cli.fit("second", data, "model.weights=first data.split_seed=1")
-    first, second = (trainer.load(run).with_data().data.splits for run in ("first", "second"))
+    first, second = (trainer.load(run).training_data().splits for run in ("first", "second"))
     assert all(np.array_equal(first[name].rows, second[name].rows) for name in first)
 
 

@@ -55,7 +55,7 @@ def boosting(run):
     )
     columns = [table[each.name].combine_chunks() for each in trained.encoder.features if each.kind != "text"]
     x = np.stack([(c.dictionary_encode().indices if c.type == "string" else c).to_numpy(False) for c in columns], 1)
-    y, splits = table[target].to_numpy(), trained.with_data().data.splits
+    y, splits = table[target].to_numpy(), trained.training_data().splits
     train, test = splits["train"].rows, splits["test"].rows
     if trained.schema.target.classes:
         return HistGradientBoostingClassifier(random_state=0).fit(x[train], y[train]).score(x[test], y[test])

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from trainer.config.saved import with_values
 from trainer.config.settings import Config
 from trainer.data.source import Data
+from trainer.engine.table_recipe import stack_values
 
 if TYPE_CHECKING:
     from trainer.data.encoders.series import SeriesEncoder
@@ -79,6 +80,12 @@ def apply_recipe(config: Config, data: Data) -> tuple[Config, Values]:
         for key, value in _RULES[config.recipe](data, samples).items()
         if key[0].islower() or key.startswith(own)
     }
+    if config.recipe == "table":
+        is_length_open = len(left_to_us(config, {"train.epochs": None, "train.steps": None})) == 2
+        stack = stack_values(config, data, samples, is_length_open)
+        if "train.steps" in stack:
+            del values["train.epochs"]
+        values |= stack
     values = left_to_us(config, values)
     return with_values(replace(config, recipe=None), values), values
 

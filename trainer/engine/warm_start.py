@@ -83,7 +83,7 @@ def _has_same_splits(run: RunFolder, config: DataConfig, data: Data) -> bool:
 
 def _load_weights(model: nn.Module, source: Path, schema: Schema, notice: Notice) -> None:
     """Load every tensor whose name and shape fit. The head stays new if the classes are not the same."""
-    saved, earlier = _read(source)
+    saved, earlier = read_weights(source)
     own = model.state_dict()
     prefix = "" if earlier else _prefix(saved, own, source)
     saved = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
@@ -127,7 +127,7 @@ def _prefix(saved: Tensors, own: Mapping[str, Any], source: Path) -> str:
     return best[0]
 
 
-def _read(source: Path) -> tuple[Tensors, Schema | None]:
+def read_weights(source: Path) -> tuple[Tensors, Schema | None]:
     """The tensors and, if they are a run's, the schema that they were trained for."""
     if (run := RunFolder(source)).holds_run():
         checkpoints = Checkpoints(source)

@@ -16,10 +16,12 @@ from trainer.data.readers.table.store import Store
 
 OUTLIER = 3.0  # standard deviations, past which values are squashed
 _OWN_PLACES, _SHARED_PLACES = 256, 768  # in the vector, for the commonest categories and for all the rest
+_FEWEST_PLACED_ROWS = 10  # where there are target means, a rarer value's own place would only be overfitted
 _MOST_WORDS = 8_192
 _FITTED_VALUES = 4_000_000  # statistics come from an even sample of this many cells
 _DAY = 86_400
 _MOST_BINS, _ROWS_PER_BIN, _BINS_IN_ALL = 256, 100, 2_048
+_SMALL_TABLE, _ROWS_PER_FINE_BIN = 5_000, 40  # each row of a regression tells more than one of classes does
 _MOST_BINNED_COLUMNS = 128
 
 
@@ -41,6 +43,7 @@ class Feature:
     values: list[str] = field(default_factory=list)  # categories or words, the commonest first
     weights: list[float] = field(default_factory=list)  # each word's inverse document frequency
     target_means: list[list[float]] = field(default_factory=list)  # for each part of the target, one for each value
+    placed: int | None = None  # how many of `values` are one-hot too, if not all
     # These two only serve to tell when a new file is unlike the training rows.
     usual: list[float] = field(default_factory=list)  # the least number, the greatest, and the median size of nonzeros
     unlisted: float | None = None  # the share of rows whose category is expected not to be among `values`
@@ -52,12 +55,14 @@ class Feature:
     @property
     def width(self) -> int:
         """The places that its categories or words take in the vector."""
-        return min(len(self.values), _OWN_PLACES + _SHARED_PLACES) if self.kind == "category" else len(self.values)
+        placed = len(self.values) if self.placed is None else self.placed
+        return min(placed, _OWN_PLACES + _SHARED_PLACES) if self.kind == "category" else placed
 
     def places(self) -> NDArray[np.int64]:
-        """The place of each of `values`. Past 1,024 categories, the rarer ones share places."""
+        """The place of each of `values`, or -1. Past 1,024 categories, the rarer ones share places."""
         ranks = np.arange(len(self.values))
-        return np.where(ranks < self.width, ranks, _OWN_PLACES + (ranks - _OWN_PLACES) % _SHARED_PLACES)
+        places = np.where(ranks < self.width, ranks, _OWN_PLACES + (ranks - _OWN_PLACES) % _SHARED_PLACES)
+        return places if self.placed is None else np.where(ranks < self.placed, places, -1)
 
     def ranks(self) -> dict[str, int]:
         """Each value's index. A code is also known without its leading zeros, which spreadsheets drop."""
@@ -71,7 +76,8 @@ def fit(store: Store, columns: Sequence[Column], rows: Rows, means: TargetMeans)
     cells_per_row = sum(column.width for column in columns)
     sample = rows[:: 1 + len(rows) * max(cells_per_row, 8) // _FITTED_VALUES]
     numbers = np.asfortranarray(np.concatenate(list(cache.in_pieces(store.arrays["numbers"], sample))))
-    bins = min(_MOST_BINS, len(sample) // _ROWS_PER_BIN, _BINS_IN_ALL // max(1, numbers.shape[1]))
+    rows_per_bin = _ROWS_PER_FINE_BIN if len(rows) <= _SMALL_TABLE and not means.target.classes else _ROWS_PER_BIN
+    bins = min(_MOST_BINS, len(sample) // rows_per_bin, _BINS_IN_ALL // max(1, numbers.shape[1]))
     if numbers.shape[1] > _MOST_BINNED_COLUMNS:
         bins = 0
     features = []
@@ -136,6 +142,7 @@ def _fit_category(store: Store, column: Column, sample: Rows, means: TargetMeans
         reader=column.reader if column.is_label else None,
         values=_keys(store, column.name, chosen),
         target_means=means.of_all_rows(column.name, chosen).tolist() if has_many and len(chosen) else [],
+        placed=int((counts >= _FEWEST_PLACED_ROWS).sum()) if has_many else None,
         unlisted=round(1 - float(counts[counts > at_least].sum()) / len(codes), 4),
     )
 

@@ -55,7 +55,8 @@ class Vectorizer:
         self.listed: list[Listed] = []
         means_start = len(self.numeric)
         for feature in listed:
-            places = np.append(self.width + feature.places(), -1)
+            places = np.append(feature.places(), -1)
+            places[places >= 0] += self.width
             means = np.array([[*part, 0] for part in feature.target_means], np.float32)
             self.listed.append(Listed(feature, feature.ranks(), places, np.array(feature.weights), means, means_start))
             self.width += feature.width
