@@ -153,6 +153,13 @@ def test_ready_batches_are_cut_over_replicas_and_micro_batches(cli, kind):
     assert_close_runs(whole, cli.fit("cut", options, "runner.replicas=2 train.micro_batch_size=2"))
 
 
+def test_ready_batches_that_cannot_be_cut_train_whole(cli):
+    options = f"config=own.yaml {own('graphs')} data.batched=true model._target_=awkward.GraphNet"
+    run = cli.fit("run", options, "data.val._target_=awkward.graphs")
+    assert (run.result["steps"], run.metrics["val/count"]) == (6, 36)
+    assert "first dimension" in cli.refused("fit", options, "train.micro_batch_size=4")
+
+
 def test_many_integer_labels_are_classes_unless_the_model_or_the_labels_say_otherwise(cli):
     options = f"config=own.yaml {own('many_labels')} data.val_fraction=0.1 train.steps=1"
     assert len(cli.fit("classes", options).weights()["head.bias"]) == 100

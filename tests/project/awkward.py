@@ -192,6 +192,23 @@ def ready(kind="list"):
     return [(x.numpy(), y.numpy()) for x, y in batches] if kind == "numpy" else batches
 
 
+def graphs():
+    """Batches of twelve graphs: features for each node, edges, the graph of each node, and a label for each graph."""
+    return [
+        (noise(nodes, 2), torch.arange(nodes).roll(1).repeat(2, 1), torch.arange(nodes) % 12, torch.arange(12) % 3)
+        for nodes in (30, 41, 52)
+    ]
+
+
+class GraphNet(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 3)
+
+    def forward(self, nodes, edges, graph):
+        nodes = super().forward(nodes.index_add(0, edges[0], nodes[edges[1]]))
+        return nodes.new_zeros(12, 3).index_add(0, graph, nodes)
+
+
 def labelled(labels):
     return TensorDataset(noise(len(labels), 2), torch.as_tensor(labels))
 

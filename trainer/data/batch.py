@@ -62,6 +62,13 @@ class Batch:
         inputs, target, weight, scales = take_rows(fields, start, stop, self.size)
         return Batch(inputs, target, stop - start, weight, scales)
 
+    def head(self, count: int) -> "Batch":
+        """The first `count` samples or, of a batch that cannot be cut, such as one of graphs, all."""
+        try:
+            return self.rows(0, count)
+        except Refused:
+            return self
+
     def split(self, size: int | None) -> "list[Batch]":
         """Parts of at most `size` samples; none for an empty batch."""
         size = size or self.size or 1

@@ -47,7 +47,7 @@ class Loader:
             with closing(self.steps(split, batch_size=size, training=augmented, **alone)) as steps:
                 batches = []
                 for step in islice(steps, _READY_BATCHES_TRIED):
-                    batches.append(step.batch.rows(0, size))
+                    batches.append(step.batch.head(size))
                     if step.size >= size:
                         break
                 return max(batches, key=lambda batch: batch.size, default=None)

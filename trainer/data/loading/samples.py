@@ -1,6 +1,6 @@
 """Turn the samples of a user's dataset into batches that match the schema."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,10 +87,9 @@ class Collator:
     def _size(self, inputs: Any, target: Any, index: int) -> int:
         """The number of samples in a ready batch: the length of its target, or else of its first input."""
         for leaf in leaves((target, inputs)):
-            if isinstance(leaf, list) or (isinstance(leaf, Tensor) and leaf.ndim):
-                if len(leaf):
-                    return len(leaf)
-                break
+            is_scalar = isinstance(leaf, str) or (isinstance(leaf, Tensor) and leaf.ndim == 0)
+            if isinstance(leaf, Sized) and not is_scalar and len(leaf):
+                return len(leaf)
         raise Refused(f"With data.batched=true, item {index} of {self.key} must be a batch of one or more samples.")
 
     def _conform(self, batch: Batch, schema: Schema, dtype: torch.dtype) -> Batch:
