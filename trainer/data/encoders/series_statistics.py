@@ -27,8 +27,7 @@ class Scales:
     def of(cls, grid: Grid, places: Steps, stops: Steps, season: int) -> "Scales":
         """Over each series up to its entry in `stops`, leaving gaps out."""
         lengths = grid.stops - grid.starts
-        ages = np.arange(grid.stops[-1]) - np.repeat(grid.starts, lengths)
-        is_early = ages < np.repeat(stops - grid.starts, lengths)
+        late = ranges(stops, grid.stops)
 
         def means(values: NDArray[np.floating]) -> Values:
             is_number = ~np.isnan(values)
@@ -37,11 +36,14 @@ class Scales:
             return sums / np.where(counts > 1, counts, np.nan)
 
         def changes(values: NDArray[np.floating], lag: int) -> Values:
-            return means(np.where(ages >= lag, np.abs(values - np.roll(values, lag)), np.nan))
+            sizes = np.abs(values - np.roll(values, lag))
+            sizes[ranges(grid.starts, np.minimum(grid.starts + lag, grid.stops))] = np.nan  # these span two series
+            return means(sizes)
 
         columns = []
         for place in places:
-            values = np.where(is_early & grid.observed[:, place], grid.filled[:, place], np.nan)
+            values = np.where(grid.observed[:, place], grid.filled[:, place], np.nan)
+            values[late] = np.nan
             spread = np.sqrt(means(np.square(values - np.repeat(means(values), lengths))))
             columns.append([means(np.abs(values)), spread, changes(values, 1), changes(values, season)])
             cache.release([grid.filled, grid.observed])

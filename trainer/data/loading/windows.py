@@ -29,10 +29,11 @@ class WindowSplit(GatheredSplit):
     ) -> None:
         self.grid, self.encoder, self.stops, self.scales = grid, encoder, span[1], scales
         self.targets = grid.places(encoder.target.columns)
-        origins = ranges(*self._bounds_of_origins(span, split == "train"))
+        first_origins, origin_stops = self._bounds_of_origins(span, split == "train")
+        overruns = (origin_stops > first_origins) & (origin_stops - 1 + encoder.horizon > self.stops)
         self.has_gaps = any(grid.has_gaps[place] for place in self.targets)
-        self.is_masked = self.has_gaps or bool((origins + encoder.horizon > self._stops_at(origins)).any())
-        samples = self._samples(origins, _MOST_WINDOWS.get(split))
+        self.is_masked = self.has_gaps or bool(overruns.any())
+        samples = self._samples(ranges(first_origins, origin_stops), _MOST_WINDOWS.get(split))
         if not len(samples):
             raise Refused(
                 f"{name} has {(span[1] - span[0]).max():,} steps{' at most' * (len(grid) > 1)}, too few with a value "
@@ -55,12 +56,14 @@ class WindowSplit(GatheredSplit):
 
     def batches(self, chunk: list[Keys], epoch: Epoch) -> list[Batch]:
         batches = super().batches(chunk, epoch)
-        for keys, batch in zip(chunk, batches, strict=True):
+        rows = self.rows[np.concatenate([keys.own for keys in chunk])]
+        origins, targets = np.divmod(rows, self.encoder.samples_per_origin)
+        series = self.grid.series_at(origins)
+        scales = self.scales[series, targets, None] if self.encoder.arguments else self.scales[series]
+        by_batch = torch.from_numpy(scales).to(epoch.dtype).split([batch.size for batch in batches])
+        for batch, own_scales in zip(batches, by_batch, strict=True):
             if batch.size:
-                origins, targets = np.divmod(self.rows[keys.own], self.encoder.samples_per_origin)
-                series = self.grid.series_at(origins)
-                scales = self.scales[series, targets, None] if self.encoder.arguments else self.scales[series]
-                batch.error_scales = torch.from_numpy(scales).to(epoch.dtype)
+                batch.error_scales = own_scales
         return batches
 
     def _stops_at(self, origins: Steps) -> Steps:
