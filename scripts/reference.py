@@ -54,7 +54,7 @@ def options(slot):
     """Each option of a slot. A model's sizes need no more than their names."""
     for option, path in PACKAGED.options(slot).items():
         kind = locate(Component(files.read(path).values["_target_"]))
-        names = [name for name in parameters(kind) if slot != "model" or name not in SIZE_NAMES]
+        names = [name for name in parameters(kind) if slot != "model" or name not in (*SIZE_NAMES, "pin")]
         heading = f"`{slot}={option}`{' (the default)' * (option == DEFAULT_OPTIONS[slot])}"
         if not kind.__module__.startswith("trainer."):
             yield f"- {heading}: {files.summary(path)}"

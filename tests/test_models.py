@@ -1,5 +1,7 @@
 """Layers from YAML, the model families, and every packaged config."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 import torch
@@ -120,6 +122,7 @@ NEEDS = {
     "series": "data.path=s.csv",
     "mnist_distill": "task.teacher=teacher",
     "finetune_images": "data.path=pictures model.name=tiny_images",
+    "finetune_chat": "data.path=t.csv data.prompt=note data.target=outcome model.name=tiny_chat",
     "finetune_text": "data.path=t.csv data.target=outcome model.name=tiny_text",
 }
 
@@ -133,6 +136,7 @@ def test_every_packaged_config_takes_a_few_steps(cli, name, request):
         cli.fit("teacher", "config=mnist_mlp train.steps=2")
     if name.startswith("finetune"):
         request.getfixturevalue("tiny_pretrained")
+        import_module("tiny_language_models").make_model("tiny_chat")
     options = NEEDS.get(name, "") + " data.target=outcome" * (name == "text")
     run = cli.fit("run", f"config={name} train.steps=3", options)
     assert run.result["status"] == "finished" and np.isfinite(run.metrics["val/loss"])

@@ -125,7 +125,7 @@ EXPORTED = {
     "arrays": ("config=blobs.yaml model=mlp train.ema=0.9", "blobs.npz", "safetensors pt2 onnx"),
     "table": ("config=table data.path=t.csv data.target=height", "t.csv", "onnx"),
     "images": ("config=images data.path=pictures", "pictures/red/1.png", "pt2 onnx"),
-    "documents": ("config=text data.path=documents", "documents/sad", "pt2 onnx"),
+    "documents": ("config=text model=transformer data.path=documents", "documents/sad", "pt2 onnx"),
     "series": ("config=series data.path=s.csv data.target=load", "s.csv", "pt2 onnx"),
 }
 

@@ -11,18 +11,26 @@ from trainer.report.text import harmless
 from trainer.store.folder import OWN_FILES
 
 FORMATS = ("safetensors", "pt2", "onnx")
+FOLDER_FORMATS = ("huggingface", "peft")
 
 
 def run_export(arguments: Arguments) -> int:
     arguments.at_most(1)
     out = arguments.take_path("out")
     kind = str(arguments.take("format", out.suffix[1:] if out and out.suffix[1:] in FORMATS else FORMATS[0]))
-    if kind not in FORMATS:
-        raise Refused(f"format={kind}: expected {', '.join(FORMATS)}. {suggest(kind, FORMATS)}")
+    if kind not in (known := FORMATS + FOLDER_FORMATS):
+        raise Refused(f"format={kind}: expected {', '.join(known)}. {suggest(kind, known)}")
     if kind == "onnx":
         require("format=onnx", "onnx", "onnxscript")
     arguments.overrides.insert(0, Override("runner.device", "cpu"))
     trained = load_run(arguments, Terminal())
+    if kind in FOLDER_FORMATS:
+        from trainer.inference.huggingface_export import export_folder
+
+        out = out or Path(arguments.paths[0], "export", kind)
+        export_folder(trained, kind, out)
+        print(harmless(f"Wrote {out}"))
+        return 0
     from trainer.inference.export import export
 
     run, data = arguments.paths[0], trained.config.data

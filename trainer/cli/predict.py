@@ -7,7 +7,7 @@ from trainer import disk
 from trainer.cli.arguments import Arguments
 from trainer.cli.saved_run import load_run, output_path, refuse_to_replace
 from trainer.config.overrides import unescape
-from trainer.config.settings import Count, NonNegative
+from trainer.config.settings import Count, Index, NonNegative
 from trainer.errors import Refused
 from trainer.report.terminal import Terminal
 from trainer.report.text import console, harmless, rows_table, value
@@ -16,8 +16,9 @@ _ROWS_ON_SCREEN = 20
 
 
 def run_predict(arguments: Arguments) -> int:
+    sampling = _sampling_options(arguments)
     if (prompt := arguments.take("prompt")) is not None:
-        return _continue_text(arguments, unescape(prompt))
+        return _generate(arguments, unescape(prompt), sampling)
     from trainer.report import predictions
 
     out, inputs = output_path(arguments, predictions.SUFFIXES), arguments.paths[1:]
@@ -27,10 +28,17 @@ def run_predict(arguments: Arguments) -> int:
     with Terminal(quiet=not out, notices_to_stderr=not out) as terminal:
         trained = load_run(arguments, terminal)
         from trainer.data.readers.files import expand, with_named_splits
-        from trainer.inference.predict import predict_files
+        from trainer.inference import generation
+        from trainer.tasks.sampling import Sampling
 
         with trained.runner.tuned():
-            pieces = predict_files(trained, inputs, keep)
+            if generation.generates(trained):
+                pieces = generation.answer_files(trained, inputs, Sampling(**sampling), keep)
+            elif sampling:
+                raise Refused(f"{next(iter(sampling))}= is for a language model, which this run is not.")
+            else:
+                trained.speed_up()
+                pieces = trained.predict_pieces(inputs, keep)
             if out:
                 data = trained.config.data
                 given = with_named_splits({"train": data.path, "val": data.val_path, "test": data.test_path})
@@ -46,15 +54,22 @@ def run_predict(arguments: Arguments) -> int:
     return 0
 
 
-def _continue_text(arguments: Arguments, prompt: str) -> int:
-    arguments.at_most(1)
-    out, length = output_path(arguments, (".txt",)), arguments.take_checked("length", Count, 300)
-    temperature = arguments.take_checked("temperature", NonNegative, 0.8)
-    top_k = arguments.take_checked("top_k", Count | None, None)
-    trained = load_run(arguments, Terminal(quiet=True), also_settable=["seed"])
-    from trainer.inference.predict import generate
+def _sampling_options(arguments: Arguments) -> dict[str, Any]:
+    """Those of the keys for generating that were given."""
+    kinds = {"length": Count, "temperature": NonNegative, "top_k": Count, "seed": Index}
+    options = {key: arguments.take_checked(key, kind | None, None) for key, kind in kinds.items()}
+    return {key: option for key, option in options.items() if option is not None}
 
-    text = generate(trained, prompt, length, temperature, top_k)
+
+def _generate(arguments: Arguments, prompt: str, sampling: dict[str, Any]) -> int:
+    arguments.at_most(1)
+    out = output_path(arguments, (".txt",))
+    trained = load_run(arguments, Terminal(quiet=True))
+    from trainer.inference.generation import generate
+    from trainer.tasks.sampling import Sampling
+
+    with trained.runner.tuned():
+        (text,) = generate(trained, [prompt], Sampling(**sampling))
     if out:
         refuse_to_replace(out, trained.config.data.path or ())
         disk.write_text(out, text)

@@ -30,12 +30,12 @@ VERBS = {
     "predict": Verb(
         "predict",
         "RUN INPUT ... [out=FILE] [keep=[COLUMN]] | RUN prompt=TEXT",
-        "Predict raw files, or continue a text.",
+        "Predict raw files, or generate text.",
         "checkpoint out keep prompt length temperature top_k seed",
     ),
     "export": Verb(
         "export",
-        "RUN format=safetensors|pt2|onnx out=PATH",
+        "RUN format=safetensors|pt2|onnx|huggingface|peft out=PATH",
         "Write a model that loads without this package.",
         "checkpoint out format",
     ),

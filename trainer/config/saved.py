@@ -13,7 +13,7 @@ from trainer.config.component import Component
 from trainer.config.compose import compose
 from trainer.config.draft import Draft, flatten
 from trainer.config.fields import Trait, keys_with, setting_names
-from trainer.config.options import option_name, rename_targets
+from trainer.config.options import class_path, option_name, rename_targets
 from trainer.config.overrides import Override, escape, unescape
 from trainer.config.secret import Secret
 from trainer.config.settings import Config, Slot
@@ -50,6 +50,8 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
             section = value
         elif setting in setting_names(section):
             section = replace(section, **{setting: value})
+        elif setting == "_target_":  # another class, which takes none of this one's arguments
+            section = replace(section, component=replace(section.component, target=class_path(value), args={}))
         else:
             component = replace(section.component, args=section.component.args | {setting: value})
             section = replace(section, component=component)

@@ -103,6 +103,18 @@ class ScheduleConfig(Slot):
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    rank: Index = 0  # Of low-rank adapters, which train in place of the model's own weights. 0 means none.
+    alpha: Positive | None = None  # An adapter's output is scaled by alpha / rank. By default twice the rank.
+    dropout: Fraction = 0  # On each adapter's input.
+    match: tuple[str, ...] = ()  # Patterns of the layers to adapt. By default every linear layer but the output's.
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 2
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     epochs: Changeable[Count | None] = 10  # The length of the run and of its schedule. Setting it clears `train.steps`.
     steps: Changeable[Count | None] = None  # The length in steps. Setting it clears `train.epochs`.
@@ -117,6 +129,8 @@ class TrainConfig:
     ema: Fraction | None = None  # The decay of an average of the weights, which is then what gets scored.
     log_every: Changeable[Count] = 50  # In steps.
     eval_every: Changeable[Count | None] = None  # In steps. By default after each epoch.
+    # With `data=chat`, print the answers to this many validation prompts after each evaluation.
+    show_generations: Incidental[Index] = 0
     # Profile a few steps, and write a Chrome trace in the run. For one invocation only.
     profile: Transient[bool] = False
 
@@ -190,7 +204,9 @@ class Config:
     optim: OptimConfig
     schedule: ScheduleConfig
     seed: Index = 0  # Fixes weights, order, augmentation and dropout.
-    recipe: Literal["table", "images", "text", "series", "pretrained"] | None = None  # Sizes the run from the data.
+    # Sizes the run from the data.
+    recipe: Literal["table", "images", "text", "chat", "series", "pretrained"] | None = None
+    lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     runner: Changeable[RunnerConfig] = RunnerConfig()
     checkpoint: Incidental[CheckpointConfig] = CheckpointConfig()

@@ -112,6 +112,7 @@ class Request:
     encoder: Encoder | None = None  # an earlier one, to be used in place of fitting anew
     earlier_rows: Path | None = None  # the record of the rows that `model.weights` have seen
     pretrained: str | None = None  # a model whose preprocessing is to be used
+    wants_terms: bool = False  # labelled documents are to be bags of terms, and not tokens
     keep: Sequence[str] = ()  # columns to carry over into predictions
     model_arguments: Sequence[str] = ()  # the names that the model's `forward` takes
     ignore_index: int = -100  # the label that the loss skips, which is therefore no class

@@ -8,7 +8,7 @@ from trainer.config.component import located
 from trainer.config.settings import Config
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data
-from trainer.engine import warm_start
+from trainer.engine import fine_tuning, warm_start
 from trainer.engine.build_objective import build_and_try
 from trainer.engine.callbacks import Callbacks, build_callbacks
 from trainer.engine.distribute import distribute
@@ -44,10 +44,13 @@ def build(
     memory = memory_for_each(runner)
     with group.sharing_errors(), unaware_of_ranks():
         with _settling_kernels(config, runner, observer.notice):
-            loader, objective, dry_run = build_and_try(config, data, runner, length.steps, memory, bool(checkpoint))
+            loader, objective, dry_run = build_and_try(config, data, runner, length.steps, memory, checkpoint)
         model, task, modes = objective.model, objective.task, Modes(objective)
         if config.model.weights and not checkpoint:
             warm_start.start_from_weights(model, config, loader.data, observer.notice)
+        unsaved_base = fine_tuning.base_to_store(model) if group.is_leader and not checkpoint else {}
+        if runner.half_type:
+            fine_tuning.narrow_frozen_weights(model, runner.half_type)
         _refuse_uncuttable(config, objective.traits, runner.choices.replicas)
         for notice in _notices(loader.data.schema, objective, modes, dry_run):
             observer.notice(notice)
@@ -71,6 +74,8 @@ def build(
         callbacks = build_callbacks(config.callbacks)
         if config.train.profile and group.is_leader:
             callbacks["train.profile"] = Profiler(length.steps, observer.notice)
+        if count := config.train.show_generations:
+            callbacks["train.show_generations"] = fine_tuning.ShowGenerations(count, loader, observer.notice)
         state = TrainState(
             config=config,
             runner=runner,
@@ -89,6 +94,7 @@ def build(
             callbacks=Callbacks(callbacks),
             progress=Progress(),
             means=RunningMeans(group),
+            unsaved_base=unsaved_base,
         )
         _refuse_unworkable(state)
         state.load_state_dict(parts)

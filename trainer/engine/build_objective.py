@@ -3,6 +3,7 @@
 import copy
 import gc
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,29 +14,43 @@ from trainer.data.source import Data
 from trainer.engine.auto_precision import settle_precision
 from trainer.engine.call_pattern import find_call_pattern
 from trainer.engine.dry_run import DryRun, Trier
+from trainer.engine.fine_tuning import set_base_is_pinned
 from trainer.engine.loader import Loader
 from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.engine.tracing import traced
 from trainer.errors import Refused
+from trainer.models.adapters import add_adapters
+from trainer.models.pretrained import Pin
 from trainer.optim.groups import NamedParameters, freeze
 from trainer.runner.recompute import recompute_activations
 from trainer.runner.runner import Runner
 from trainer.runner.strategies.auto import wants_sharding
 from trainer.schema import Schema
 from trainer.seeding import derive, seed_everything
+from trainer.store.checkpoints import Stored
 from trainer.tasks.auto import build_task
+from trainer.tasks.language_model import LanguageModel, suited_to
 
 
 def build_objective(
-    config: Config, schema: Schema, runner: Runner, traits: LossTraits, model: nn.Module | None = None
+    config: Config,
+    schema: Schema,
+    runner: Runner,
+    traits: LossTraits,
+    model: nn.Module | None = None,
+    pin: dict[str, Any] | None = None,
 ) -> Objective:
-    """The task and, unless one is given, the model, on the runner's device."""
+    """The task and, unless one is given, the model, on the runner's device. `pin` is a checkpoint's."""
     seed_everything(derive(config.seed, "task"))
     task = build_task(config.task, schema)
     if model is None:
         seed_everything(config.seed)
-        model = build_model(config.model, task.model_sizes(schema))
+        model = build_model(config.model, task.model_sizes(schema) | ({"pin": Pin(**pin)} if pin else {}))
+        if config.lora.rank:
+            add_adapters(model, config.lora, trains_output_layer=not isinstance(task, LanguageModel))
+            set_base_is_pinned(model, not pin or pin["needs_weights"])
+    task = suited_to(model, task, config.task)
     task.bind(schema, config.task, model)
     objective = Objective(model, task, runner, traits).to(runner.device)
     return objective.double() if runner.dtype == torch.float64 else objective
@@ -51,26 +66,28 @@ def build_model(config: ModelConfig, sizes: dict[str, object]) -> nn.Module:
 
 
 def build_and_try(
-    config: Config, data: Data, runner: Runner, total_steps: int | None, memory: float, is_resumed: bool
+    config: Config, data: Data, runner: Runner, total_steps: int | None, memory: float, checkpoint: Stored | None
 ) -> tuple[Loader, Objective, DryRun]:
     """Some data can be presented in two ways, of which a model may take only the second."""
     refusals = []
     for schema in filter(None, (data.schema, data.other_reading)):
         loader = Loader(replace(data, schema=schema), config.data, config.seed, runner)
         try:
-            return loader, *_build_and_try(config, loader, total_steps, memory, is_resumed)
+            return loader, *_build_and_try(config, loader, total_steps, memory, checkpoint)
         except Refused as refusal:
             refusals.append(refusal)
     raise refusals[0]
 
 
 def _build_and_try(
-    config: Config, loader: Loader, total_steps: int | None, memory: float, is_resumed: bool
+    config: Config, loader: Loader, total_steps: int | None, memory: float, checkpoint: Stored | None
 ) -> tuple[Objective, DryRun]:
     runner, traits = loader.runner, LossTraits()
+    is_resumed = checkpoint is not None
+    pin = checkpoint.plain_part("pin") if checkpoint else None
 
     def make(model: nn.Module | None = None) -> Objective:
-        made = build_objective(config, loader.data.schema, runner, traits, model)
+        made = build_objective(config, loader.data.schema, runner, traits, model, pin)
         made.context.total_steps = total_steps
         if any(nn.parameter.is_lazy(parameter) for parameter in made.parameters()):
             _size_lazy_layers(made, config, loader)

@@ -21,6 +21,7 @@ from trainer.optim.phases import plan_phases
 from trainer.runner.strategies.allreduce import AllReduce
 from trainer.runner.strategies.auto import choose_strategy, wants_sharding
 from trainer.runner.strategies.strategy import Strategy
+from trainer.tasks.language_model import ChunkedLanguageModel
 from trainer.torch_internals import has_gradient_hooks
 
 _HALVES_ALONE = "train.micro_batch_size=auto lets one replica start a step again on its own"
@@ -103,8 +104,12 @@ def _obstacles_to_fsdp(config: Config, objective: Objective, dry_run: DryRun, ca
         yield _HALVES_ALONE
     if objective.traits.whole_batch and objective.traits.output_axes is not None:
         yield "the loss couples the samples of a batch"
-    if calls.differentiates or objective.traits.needs_gradients:
+    # The chunked loss takes gradients too, but only through the output layer, whose weights are gathered by then.
+    differentiates = calls.differentiates and not isinstance(objective.task, ChunkedLanguageModel)
+    if differentiates or objective.traits.needs_gradients:
         yield "the loss takes gradients itself, as a gradient penalty does"
+    if config.train.show_generations:
+        yield "train.show_generations needs the whole model on one replica"
     if calls.written:
         yield f"a forward pass changes {calls.written[0].removeprefix('model.')}, and would change only a gathered copy"
     if dry_run.has_sparse_gradients:

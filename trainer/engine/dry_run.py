@@ -24,6 +24,7 @@ from trainer.optim.optimizer import Optimizer
 from trainer.optim.phases import plan_phases
 from trainer.runner.norms import tolerating_one_sample
 from trainer.schema import Members
+from trainer.tasks.language_model import refuse_unshifted_labels
 from trainer.tasks.losses import Loss
 from trainer.tasks.task import Task, overrides
 from trainer.tasks.terms import UNNAMED, Terms, describe_value
@@ -63,6 +64,7 @@ class Trier:
         criterion = self.task.criterion
         if self.config.task.loss and isinstance(criterion, Loss) and self.task.target_kind in ("classes", "values"):
             criterion.check_target(self.samples.target)
+        refuse_unshifted_labels(self.objective.model, self.task, self.samples)
         self.try_batches()
         self._try_own_optimizers()
         self.seen.notices += probes.settle_traits(self.objective, self.config, self.samples)
@@ -118,8 +120,12 @@ class Trier:
         self.objective.context.training = False
         try:
             with torch.set_grad_enabled(self.traits.needs_gradients):
-                _, output = self._try_loss(batch.map(Tensor.clone), [])
-                _try_metrics(self.task, output, batch)
+                if overrides(self.task, "evaluate_batch"):
+                    with traced(self.objective.model, batch, []):
+                        self.objective.evaluate(batch.map(Tensor.clone))
+                else:
+                    _, output = self._try_loss(batch.map(Tensor.clone), [])
+                    _try_metrics(self.task, output, batch)
         except Refused as refusal:
             if self.traits.needs_gradients or "does not require grad" not in str(refusal):
                 raise
@@ -129,7 +135,8 @@ class Trier:
     def _try_loss(self, batch: Batch, layers: list[Layer]) -> tuple[Terms, Any]:
         """The loss, and the model's output if the task has any use for one."""
         objective, task, output = self.objective, self.task, None
-        if not objective.calls_model_itself or task.metrics or overrides(task, "check"):
+        measures_output = task.metrics and not overrides(task, "evaluate_batch")
+        if not objective.calls_model_itself or measures_output or overrides(task, "check"):
             with traced(objective.model, batch, layers):
                 output = objective.output(batch)
             task.check(output.outputs[0] if isinstance(output, Members) else output, batch)

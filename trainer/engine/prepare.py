@@ -4,15 +4,19 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.config.build import build, expect, parameters, with_defaults
+from trainer.config.component import Component
 from trainer.config.imports import expose_user_code, locate
 from trainer.config.saved import with_values
 from trainer.config.settings import DEFAULT_OPTIONS, Config
 from trainer.data import load
+from trainer.data.encoders import pretrained
 from trainer.data.encoders.encoder import Encoder
+from trainer.data.encoders.terms import TermEncoder
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data, Request, Source
 from trainer.engine import warm_start
 from trainer.engine.events import Observer
+from trainer.engine.text_recipes import is_left_to_us
 from trainer.tasks.auto import ignored_label, wanted_target
 
 
@@ -42,7 +46,8 @@ def open_source(config: Config, observer: Observer) -> tuple[Source, Request]:
         observer.notice,
         observer.preparing,
         needs_classes=bool(sized_by_data),
-        pretrained=model.args.get("name") if getattr(locate(model), "brings_preprocessing", False) else None,
+        pretrained=_pretrained(model),
+        wants_terms=getattr(locate(model), "takes_terms", False) or _defaults_to_terms(config),
         model_arguments=tuple(parameters(getattr(locate(model), "forward", object))),
         ignore_index=ignored_label(config.task),
         earlier_rows=warm_start.earlier_rows(config),
@@ -55,3 +60,19 @@ def load_data(config: Config, observer: Observer, encoder: Encoder | None = None
     with unaware_of_ranks():
         source, request = open_source(config, observer)
         return load.load_data(source, replace(request, encoder=encoder or warm_start.earlier_encoder(config)))
+
+
+def _pretrained(model: Component) -> str | None:
+    """The name of the model whose preprocessing the data is to follow."""
+    if not getattr(locate(model), "brings_preprocessing", False) or not model.args.get("name"):
+        return None
+    return pretrained.at_revision(str(model.args["name"]), model.args.get("revision"))
+
+
+def _defaults_to_terms(config: Config) -> bool:
+    """Under `config=text`, whether nothing asks for the transformer. An earlier run's encoder settles it."""
+    if config.recipe != "text" or not is_left_to_us(config, "model._target_"):
+        return False
+    if earlier := warm_start.earlier_encoder(config):
+        return isinstance(earlier, TermEncoder)
+    return is_left_to_us(config, "model", "lora", "data.tokenizer", "data.vocab_size", "data.context")

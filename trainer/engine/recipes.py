@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from trainer.config.saved import with_values
 from trainer.config.settings import Config
 from trainer.data.source import Data
+from trainer.engine import text_recipes
 from trainer.engine.table_recipe import stack_values
 
 if TYPE_CHECKING:
@@ -27,14 +28,6 @@ def table(data: Data, samples: int) -> Values:
 
 def images(data: Data, samples: int) -> Values:
     return {"data.batch_size": _power_of_two(samples / 50, 16, 128), "train.epochs": _epochs(360_000, samples, 1, 40)}
-
-
-def text(data: Data, samples: int) -> Values:
-    if data.schema.target and data.schema.target.vocab_size:
-        steps = min(5_000, max(100, 2 * samples // 16))
-        return {"data.batch_size": 16, "train.steps": steps, "Transformer.depth": 2 if steps < 5_000 else 4}
-    model = {"Transformer.width": 64, "Transformer.depth": 1, "Transformer.dropout": 0.2}
-    return {"data.batch_size": 32, "train.epochs": _epochs(40_000, samples, 2, 30), **model}
 
 
 def series(data: Data, samples: int) -> Values:
@@ -63,9 +56,8 @@ def pretrained(data: Data, samples: int) -> Values:
     return {"data.batch_size": 32, "train.epochs": _epochs(20_000, samples, 2, 10)}
 
 
-_RULES: dict[str, Callable[[Data, int], Values]] = {
-    rule.__name__: rule for rule in (table, images, text, series, pretrained)
-}
+_RULES: dict[str, Callable[[Data, int], Values]] = {rule.__name__: rule for rule in (table, images, series, pretrained)}
+_TEXT_RULES = {"text": text_recipes.text, "chat": text_recipes.chat}
 
 
 def apply_recipe(config: Config, data: Data) -> tuple[Config, Values]:
@@ -73,12 +65,16 @@ def apply_recipe(config: Config, data: Data) -> tuple[Config, Values]:
     samples = data.splits["train"].size
     if config.recipe is None or samples is None:
         return config, {}
+    if config.recipe in _TEXT_RULES:
+        proposed = _TEXT_RULES[config.recipe](data, samples, config)
+    else:
+        proposed = _RULES[config.recipe](data, samples)
+    if config.lora.rank:
+        proposed["optim.freeze"] = ()  # the adapters lie within the backbone that a packaged config freezes
     # A rule's sizes suit one class, so it writes them under that class's name.
     own = f"{config.model.component.name}."
     values = {
-        key.replace(own, "model."): value
-        for key, value in _RULES[config.recipe](data, samples).items()
-        if key[0].islower() or key.startswith(own)
+        key.replace(own, "model."): value for key, value in proposed.items() if key[0].islower() or key.startswith(own)
     }
     if config.recipe == "table":
         is_length_open = len(left_to_us(config, {"train.epochs": None, "train.steps": None})) == 2
@@ -92,7 +88,13 @@ def apply_recipe(config: Config, data: Data) -> tuple[Config, Values]:
 
 def left_to_us(config: Config, values: Values) -> Values:
     """Those of the values whose keys the user did not set. Setting the epochs or the steps counts for both."""
-    return {key: value for key, value in values.items() if config.origins.get(key, "packaged ").startswith("packaged ")}
+
+    def is_left(key: str) -> bool:
+        if key.endswith("._target_"):
+            return text_recipes.is_left_to_us(config, key)
+        return config.origins.get(key, "packaged ").startswith("packaged ")
+
+    return {key: value for key, value in values.items() if is_left(key)}
 
 
 def _power_of_two(near: float, least: int, most: int) -> int:

@@ -93,6 +93,9 @@ def _claim_folder(state: TrainState, record: Record, held: ExitStack, is_new: bo
     if seen := state.loader.data.seen:
         seen.save(path)
     RunFolder(path).write(state.config, record, state.loader.data.encoder)
+    if state.unsaved_base:
+        Checkpoints(path).save_base(state.unsaved_base)
+        state.unsaved_base = {}
     MetricsLog(path).rewind(state.progress.log_length)
     return path
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainer.config.settings import Config
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.dry_run import DryRun
+from trainer.engine.fine_tuning import pin_of
 from trainer.engine.loader import Loader
 from trainer.engine.means import RunningMeans
 from trainer.engine.modes import Modes
@@ -18,6 +19,7 @@ from trainer.engine.objective import Objective
 from trainer.engine.progress import Progress
 from trainer.engine.snapshot import OwnGenerators
 from trainer.errors import Failed, Refused
+from trainer.models.adapters import base_weights
 from trainer.optim.averaging import WeightAverage
 from trainer.optim.groups import NamedParameters
 from trainer.optim.phases import Phase
@@ -52,6 +54,7 @@ class TrainState:
     callbacks: Callbacks
     progress: Progress
     means: RunningMeans
+    unsaved_base: dict[str, Tensor]  # the frozen weights under adapters, until they are written to the run
 
     @contextmanager
     def scored_weights(self) -> Iterator[None]:
@@ -71,6 +74,8 @@ class TrainState:
             self._check_finite()
             parts = {name: part.state_dict() for name, part in self._parts().items()}
             parts["traits"] = self.objective.traits.state_dict()
+            if pin := pin_of(self.model):
+                parts["pin"] = pin
             if not self.average and any(phase.optimizer.has_modes for phase in self.phases):
                 with self.scored_weights():
                     scored = self.model.named_parameters(remove_duplicate=False)
@@ -124,6 +129,7 @@ def receive(stored: Stored, objective: Objective, strategy: Strategy) -> Parts:
     if group.size == 1:
         return stored.read()
     weights = dict.fromkeys(("model", "ema"), objective.model.state_dict())
+    weights["base"] = base_weights(objective.model)
     weights["task_tensors"] = objective.task_tensors.state_dict()
 
     def from_leader(file: str, name: str) -> Tensor:

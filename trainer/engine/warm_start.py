@@ -17,7 +17,9 @@ from trainer.config.settings import Config, DataConfig
 from trainer.data import seen_rows
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.source import Data
+from trainer.engine.fine_tuning import is_base_pinned, pin_of, set_base_is_pinned
 from trainer.errors import Refused, abridge
+from trainer.models.adapters import base_weights
 from trainer.remote.copies import fetch
 from trainer.schema import Schema
 from trainer.store.checkpoints import Checkpoints
@@ -54,6 +56,7 @@ def start_from_weights(model: nn.Module, config: Config, data: Data, notice: Not
     """Load `model.weights`, and say so if they may have been trained on the rows that will score them."""
     source = config.model.weights
     assert source
+    _check_same_adapters(RunFolder(fetch(source)), config, model)
     _load_weights(model, fetch(source), data.schema, notice)
     is_followed = data.seen and data.seen.earlier_file
     if len(data.splits) > 1 and not is_followed and not _has_same_splits(RunFolder(source), config.data, data):
@@ -81,10 +84,28 @@ def _has_same_splits(run: RunFolder, config: DataConfig, data: Data) -> bool:
     return is_same and not earlier.model.weights
 
 
+def _check_same_adapters(run: RunFolder, config: Config, model: nn.Module) -> None:
+    """Adapters mean something only in the same layers, at the same scale, and on the same base."""
+    if not run.holds_run() or not (earlier := run.saved_config().lora).rank:
+        return
+    if (earlier.rank, earlier.scale, earlier.match) != (config.lora.rank, config.lora.scale, config.lora.match):
+        keys = f"lora.rank={earlier.rank} lora.alpha={earlier.scale * earlier.rank:g}"
+        keys += f" 'lora.match=[{','.join(earlier.match)}]'" if earlier.match else ""
+        raise Refused(f"model.weights: {run.path} holds adapters. Set {keys}, or export it and start from that.")
+    checkpoints = Checkpoints(run.path)
+    pin = checkpoints.open(checkpoints.best_step(), only=["pin"]).plain_part("pin")
+    if pin and pin["needs_weights"] and pin["digest"] != (pin_of(model) or {}).get("digest"):
+        raise Refused(f"model.weights: {run.path} holds adapters for {pin['name']} as it then was, not for this model.")
+
+
 def _load_weights(model: nn.Module, source: Path, schema: Schema, notice: Notice) -> None:
     """Load every tensor whose name and shape fit. The head stays new if the classes are not the same."""
     saved, earlier = read_weights(source)
-    own = model.state_dict()
+    base = base_weights(model)
+    # Adapters move a layer's own weights one level down. Weights from before that lack the level.
+    own_names = {_without_adapter_level(name): name for name in [*model.state_dict(), *base]}
+    own = {_without_adapter_level(name): value for name, value in (model.state_dict() | base).items()}
+    saved = {_without_adapter_level(name): tensor for name, tensor in saved.items()}
     prefix = "" if earlier else _prefix(saved, own, source)
     saved = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
     fitting = {name for name, tensor in saved.items() if _fits(own.get(name), tensor)}
@@ -95,15 +116,21 @@ def _load_weights(model: nn.Module, source: Path, schema: Schema, notice: Notice
         )
     if earlier and earlier.target and schema.target and earlier.target.classes != schema.target.classes:
         fitting -= _head(model)
-    model.load_state_dict({name: saved[name] for name in fitting}, strict=False)
+    model.load_state_dict({own_names[name]: saved[name] for name in fitting}, strict=False)
+    if any(own_names[name] in base for name in fitting):
+        set_base_is_pinned(model, False)
 
     message = f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}"
     message += f", where their names begin with {prefix!r}." if prefix else "."
-    if new := [name for name in own if name not in fitting]:
+    if new := [name for name in own if name not in fitting and not (is_base_pinned(model) and own_names[name] in base)]:
         message += f" New: {abridge(new, 6)}."
     if unused := [name for name in saved if name not in own]:
         message += f" Not in the model: {abridge(unused, 6)}."
     notice(message)
+
+
+def _without_adapter_level(name: str) -> str:
+    return name.replace(".base_layer.", ".")
 
 
 def _fits(own: Any, saved: Tensor) -> bool:

@@ -17,6 +17,7 @@ from trainer.data.batch import Batch, Padded
 from trainer.data.loading.gathered import arrange
 from trainer.errors import Failed, Refused
 from trainer.inference.predictor import Predictor
+from trainer.models.adapters import merge_adapters
 from trainer.schema import Field
 from trainer.store import tensor_files
 
@@ -43,6 +44,7 @@ class _Flat(nn.Module):
 
 
 def export(trained: Predictor, kind: str, out: Path) -> None:
+    merge_adapters(trained.model)
     flat = _Flat(trained).eval()
     with disk.replacing(out) as temporary:
         if kind == "safetensors":

@@ -257,7 +257,7 @@ def load(
     if checkpoint == "final":
         parts["model"] |= checkpoints.load_refit(step)
     with keeping_generators():
-        objective = build_objective(config, schema, runner, LossTraits(**parts.get("traits", {})))
+        objective = build_objective(config, schema, runner, LossTraits(**parts.get("traits", {})), pin=parts.get("pin"))
         load_scored(objective, parts)
     objective.context.step = step
     return Predictor(config, schema, folder.encoder(), objective.eval(), step, observer or Observer())

@@ -45,7 +45,8 @@ class Transformer(nn.Module):
         rotation = None
         if self.positions == "rotary":
             angles = _angles(steps, self.width // self.heads).to(states.dtype).repeat(1, 2)
-            rotation = angles.cos(), angles.sin() * torch.linspace(-1, 1, angles.shape[1], device=states.device).sign()
+            signs = torch.linspace(-1, 1, angles.shape[1], device=states.device).sign()
+            rotation = angles.cos(), angles.sin() * signs
         elif self.positions == "learned":
             states = states + self.learned(steps)
         else:
@@ -79,10 +80,9 @@ class _Block(nn.Module):
         remember: bool,
     ) -> tuple[Tensor, Tensor | None]:
         projected = self.project(self.attention_norm(states)).unflatten(2, (3, self.heads, -1))
-        queries, keys, values = (each.transpose(1, 2) for each in projected.unbind(2))
+        queries, keys, values = (part.transpose(1, 2) for part in projected.unbind(2))
         if rotation:
-            cos, sin = rotation
-            queries, keys = (each * cos + each.roll(each.shape[-1] // 2, -1) * sin for each in (queries, keys))
+            queries, keys = _rotate(queries, *rotation), _rotate(keys, *rotation)
         # Padding comes last, so a causal model never sees it.
         allowed = None if mask is None or self.causal else mask[:, None, None, :]
         if past is not None:
@@ -94,6 +94,11 @@ class _Block(nn.Module):
         states = states + self.dropout(self.merge(attended.transpose(1, 2).flatten(2)))
         states = states + self.dropout(self.contract(functional.gelu(self.expand(self.feed_norm(states)))))
         return states, torch.stack([keys, values]) if remember else None
+
+
+def _rotate(vectors: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Rotary positions: turn each pair of values, one from each half of a vector, by its step's angle."""
+    return vectors * cos + vectors.roll(vectors.shape[-1] // 2, -1) * signed_sin
 
 
 def _angles(steps: Tensor, size: int) -> Tensor:

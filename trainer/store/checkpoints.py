@@ -22,7 +22,8 @@ from trainer.store.folder import FORMAT, check_format
 Parts = dict[str, Any]
 # These parts get a file of their own, keyed as the module's state_dict() is, for other programs to load.
 _WEIGHTS = ("model", "ema", "task_tensors")
-_SCORED = (*_WEIGHTS, "task", "traits")  # what evaluation and prediction need
+_SCORED = (*_WEIGHTS, "task", "traits", "pin")  # what evaluation and prediction need
+_BASE_FILE = "base.safetensors"  # in the run's own folder
 _REPLACED = ".replaced-"
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
@@ -48,6 +49,8 @@ class Stored:
             for file, names in self.tensor_names.items()
         }
         tensors = files.pop("state", {})
+        if "base" in files:
+            files["model"] = files.pop("base") | files["model"]
         parts = {name: state.decode(part, tensors) for name, part in self.encoded.items()}
         parts = migrate.checkpoint(parts | {name: files[name] | parts[name] for name in files}, self.format)
         if self.applies_average:
@@ -56,18 +59,26 @@ class Stored:
 
     def read_tensor(self, file: str, name: str) -> Tensor:
         # Opened anew, since whatever has been read stays in memory for as long as the file is mapped.
-        with safe_open(self.path / f"{file}.safetensors", "pt") as tensors:
+        with safe_open(self._path_of(file), "pt") as tensors:
             return tensors.get_tensor(name).clone()
 
+    def plain_part(self, name: str) -> Any:
+        """A part that holds no tensors, and so needs no file; None if there is no such part."""
+        return state.decode(self.encoded[name], {}) if name in self.encoded else None
+
+    def _path_of(self, file: str) -> Path:
+        return self.path.parents[1] / _BASE_FILE if file == "base" else self.path / f"{file}.safetensors"
+
     def _read_file(self, file: str) -> dict[str, Tensor]:
-        tensors = load_file(self.path / f"{file}.safetensors")
+        tensors = load_file(self._path_of(file))
         # Weights are copied into a module. The rest is trained on in place, and outlives its file.
-        return tensors if file in _WEIGHTS else {name: tensor.clone() for name, tensor in tensors.items()}
+        return tensors if file != "state" else {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoints"
+        self.base_file = run / _BASE_FILE
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -97,6 +108,11 @@ class Checkpoints:
                 raise
             self._prune(keep)
 
+    def save_base(self, weights: dict[str, Tensor]) -> None:
+        """Write the frozen weights under a model's adapters, which each checkpoint leaves out and reading one adds."""
+        with disk.replacing(self.base_file) as temporary:
+            tensor_files.write(temporary, weights)
+
     def open(self, step: int, only: Collection[str] | None = None) -> Stored:
         """Check every part, or `only` these, which may spare reading the optimizer's state."""
         path = self.path(step)
@@ -115,6 +131,8 @@ class Checkpoints:
             if only is None or state.refers_to_tensors(parts):
                 files.append("state")
             names = {file: list(safe_open(checked(f"{file}.safetensors"), "pt").keys()) for file in files}
+            if "model" in files and self.base_file.exists():
+                names["base"] = list(safe_open(self.base_file, "pt").keys())
         except (*_UNREADABLE, SafetensorError) as error:
             raise Damaged(f"The checkpoint {path} is damaged: {error}.") from None
         return Stored(path, manifest["format"], parts, names)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 FORMAT = 3
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
-_CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "trials", SWEEP_FILE)
+_CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "base.safetensors", "trials", SWEEP_FILE)
 OWN_FILES = (*_CONTENTS, "run.json", "preprocessing.json", "rows.safetensors", "earlier_rows.safetensors")
 
 

@@ -18,6 +18,8 @@ _CLASSES = {
     "images": "trainer.data.encoders.images:ImageEncoder",
     "text": "trainer.data.encoders.text:TextEncoder",
     "documents": "trainer.data.encoders.text:DocumentEncoder",
+    "terms": "trainer.data.encoders.terms:TermEncoder",
+    "chat": "trainer.data.encoders.chat:ChatEncoder",
 }
 
 

@@ -1,6 +1,7 @@
 """Running text and documents as tokens."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,11 +11,10 @@ import torch
 from torch import Tensor
 
 from trainer.data.batch import Padded
+from trainer.data.encoders import pretrained
 from trainer.data.encoders.encoder import Encoder
-from trainer.data.encoders.tokenizer import Tokenizer, Tokens, restore
+from trainer.data.encoders.tokenizer import Tokenizer, restore
 from trainer.schema import Field, Schema
-
-LONGEST_TOKEN = 32  # characters, on average over a document
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,7 @@ class TokenEncoder(Encoder):
     """What text and documents share, so that a classifier can start from a language model."""
 
     context: int  # tokens in a window, or the most that are kept of a document
+    limit: int | None = None  # the most that the pretrained model takes
     characters: str | None = None  # a token for each of these
     subwords: dict[str, Any] | None = None  # or else the content of a tokenizer.json
 
@@ -33,6 +34,14 @@ class TokenEncoder(Encoder):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return restore(self.vocabulary)
+
+    def transformers_tokenizer(self, **special_tokens: str) -> Any:
+        """The same tokenizer, as one of transformers'."""
+        import tokenizers
+
+        transformers = pretrained.import_transformers("This run")
+        inner = tokenizers.Tokenizer.from_str(json.dumps(self.subwords))
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +68,7 @@ class DocumentEncoder(TokenEncoder):
     kind = "documents"
 
     column: str | None = None  # the heading of the texts, if they came from a table that has one
+    keeps_end_marks: bool = False  # whether a document that is cut still ends in `[SEP]` or the like
 
     @property
     def schema(self) -> Schema:
@@ -66,23 +76,34 @@ class DocumentEncoder(TokenEncoder):
 
     def encode(self, raw: Sequence[str]) -> Padded:
         """The first `context` tokens of each text."""
-        tokens, spans, _ = self.tokenize(raw)
-        return padded(tokens, spans)
+        arrays, lengths, _ = self.tokenize(raw)
+        return padded(arrays["tokens"], spans_of(lengths))
 
-    def tokenize(self, texts: Sequence[str]) -> tuple[Tokens, np.ndarray, int]:
-        """The documents' tokens end to end, where each starts and stops, and how many were too long."""
-        beginnings = [text[: LONGEST_TOKEN * (self.context + 1)] for text in texts]
-        uncut = self.tokenizer.encode(beginnings, as_documents=True)
-        # An empty document gets one token, since a model needs something to attend to.
-        documents = [tokens[: self.context] if len(tokens) else np.zeros(1, np.int32) for tokens in uncut]
-        lengths = np.array([len(tokens) for tokens in documents])
-        spans = np.stack([lengths.cumsum() - lengths, lengths.cumsum()], 1)
-        return np.concatenate(documents), spans, sum(len(tokens) > self.context for tokens in uncut)
+    def tokenize(self, texts: Sequence[str]) -> tuple[dict[str, np.ndarray], list[int], int]:
+        """The documents' arrays end to end, the length of each document, and how many were too long."""
+        documents, are_cut = self.tokenizer.encode_documents(texts, self.context, self.keeps_end_marks)
+        tokens = np.concatenate(documents).astype(self.tokenizer.storage_type)
+        return {"tokens": tokens}, [len(document) for document in documents], sum(are_cut)
 
 
-def padded(tokens: Tokens, spans: np.ndarray) -> Padded:
-    """The documents that lie in these spans of `tokens`, padded to the longest."""
+def within_limit(asked: int | None, usual: int, limit: int | None, notice: Callable[[str], None]) -> int:
+    """The value of `data.context`, which never passes the model's limit."""
+    if asked and limit and asked > limit:
+        notice(f"data.context is {asked:,}, but the model takes at most {limit:,} tokens, so that is what it gets.")
+    return min(asked or usual, limit or asked or usual)
+
+
+def spans_of(lengths: Sequence[int]) -> np.ndarray:
+    """Where each of some sequences that lie end to end starts and stops."""
+    stops = np.cumsum(lengths)
+    return np.stack([stops - lengths, stops], axis=1)
+
+
+def padded(values: np.ndarray, spans: np.ndarray) -> Padded:
+    """The sequences that lie in these spans of `values`, padded to the longest."""
     starts, stops = spans.T
-    places = starts[:, None] + np.arange((stops - starts).max())
-    mask = places < stops[:, None]
-    return Padded(torch.from_numpy(tokens[places * mask].astype(np.int64) * mask), torch.from_numpy(mask))
+    lengths = (stops - starts)[:, None]
+    mask = np.arange(lengths.max()) < lengths
+    table = np.zeros(mask.shape, np.float32 if values.dtype.kind == "f" else np.int64)
+    table[mask] = np.concatenate([values[start:stop] for start, stop in spans])
+    return Padded(torch.from_numpy(table), torch.from_numpy(mask))

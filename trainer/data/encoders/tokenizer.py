@@ -4,6 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from trainer.data.readers import files
 from trainer.errors import Refused
 
 Tokens = NDArray[np.integer]
+LONGEST_TOKEN = 32  # characters, on average over a document
 _MOST_CHARACTERS_TO_LEARN_FROM = 30_000_000
+_LEARNT, _MISTAKEN_FOR_LEARNT = ("char", "bpe"), ("character", "characters", "word", "words", "byte")
 
 
 class Tokenizer(ABC):
@@ -28,8 +31,25 @@ class Tokenizer(ABC):
         return np.min_scalar_type(self.size - 1)
 
     @abstractmethod
-    def encode(self, texts: Sequence[str], as_documents: bool = False) -> list[Tokens]:
-        """`as_documents` adds the marks that a pretrained model expects around each text."""
+    def encode(self, texts: Sequence[str]) -> list[Tokens]: ...
+
+    def encode_documents(
+        self, texts: Sequence[str], most: int, keep_end_marks: bool = True
+    ) -> tuple[list[Tokens], list[bool]]:
+        """At most `most` tokens of each text, within any marks that a pretrained model expects, and which were cut."""
+        beginnings = [text[: LONGEST_TOKEN * (most + 1)] for text in texts]
+        documents, are_cut = [], []
+        for tokens, end_marks in self._with_marks(beginnings):
+            are_cut.append(len(tokens) > most)
+            kept_marks = min(end_marks, most - 1) if keep_end_marks and len(tokens) > most else 0
+            tokens = np.concatenate([tokens[: most - kept_marks], tokens[len(tokens) - kept_marks :]])
+            # An empty document gets one token, since a model needs something to attend to.
+            documents.append(tokens if len(tokens) else np.zeros(1, np.int32))
+        return documents, are_cut
+
+    def _with_marks(self, texts: Sequence[str]) -> list[tuple[Tokens, int]]:
+        """Each text's tokens, and how many at its end are marks such as `[SEP]`."""
+        return [(tokens, 0) for tokens in self.encode(texts)]
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
@@ -42,7 +62,7 @@ class Characters(Tokenizer):
         self.lookup = np.full(0x110000, self.unknown, np.int32)
         self.lookup[_code_points(characters)] = np.arange(len(characters))
 
-    def encode(self, texts: Sequence[str], as_documents: bool = False) -> list[Tokens]:
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return [self.lookup[_code_points(text)] for text in texts]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -56,22 +76,31 @@ class Subwords(Tokenizer):
         self.inner = tokenizers.Tokenizer.from_str(json.dumps(definition | {"padding": None, "truncation": None}))
         self.size = self.inner.get_vocab_size()
 
-    def encode(self, texts: Sequence[str], as_documents: bool = False) -> list[Tokens]:
-        encoded = self.inner.encode_batch_fast(list(texts), add_special_tokens=as_documents)
-        return [np.array(each.ids, np.int32) for each in encoded]
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        encodings = self.inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _with_marks(self, texts: Sequence[str]) -> list[tuple[Tokens, int]]:
+        marked: list[tuple[Tokens, int]] = []
+        for encoding in self.inner.encode_batch_fast(list(texts)):
+            end_marks = sum(takewhile(bool, reversed(encoding.special_tokens_mask)))
+            marked.append((np.array(encoding.ids, np.int32), end_marks))
+        return marked
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(list(tokens))
 
 
 def restore(saved: dict[str, Any]) -> Tokenizer:
+    """The tokenizer whose JSON `fit` gave."""
     return Characters(saved["characters"]) if "characters" in saved else Subwords(saved["subwords"])
 
 
 def identity(kind: str) -> str:
-    """For a cache: the kind or, where that is a file or folder, its content."""
-    file = Path(kind, "tokenizer.json") if Path(kind).is_dir() else Path(kind)
-    return files.digest([file]) if file.is_file() else kind
+    """What stands for this kind of tokenizer in a cache key: its name or, if it is pretrained, its digest."""
+    if kind in _LEARNT or kind in _MISTAKEN_FOR_LEARNT:
+        return kind
+    return files.digest([_definition(kind)])
 
 
 def digest(saved: dict[str, Any]) -> str:
@@ -87,10 +116,13 @@ def fit(kind: str, vocab_size: int, texts: Iterable[str]) -> dict[str, Any]:
         return {"characters": "".join(map(chr, np.flatnonzero(seen)))}
     if kind == "bpe":
         return {"subwords": _learn_byte_pairs(vocab_size, texts)}
-    if kind in ("character", "characters", "word", "words", "byte"):
+    if kind in _MISTAKEN_FOR_LEARNT:
         raise Refused(f"data.tokenizer: expected char, bpe or the name of a pretrained tokenizer, got {kind!r}.")
-    file = Path(kind) if Path(kind).is_file() else pretrained.file_of(kind, "tokenizer.json")
-    return {"subwords": disk.read_json(file)}
+    return {"subwords": disk.read_json(_definition(kind))}
+
+
+def _definition(name: str) -> Path:
+    return Path(name) if Path(name).is_file() else pretrained.file_of(name, "tokenizer.json")
 
 
 def _learn_byte_pairs(vocab_size: int, texts: Iterable[str]) -> dict[str, Any]:

@@ -11,13 +11,15 @@ SUFFIXES = (".txt", ".text", ".md", ".rst")
 _PIECE = 1 << 18  # characters
 
 
-def find(paths: Sequence[Path]) -> list[Path]:
-    if not (found := [Path(name) for path in paths for name in below(path, SUFFIXES)]):
+def find(paths: Sequence[Path], follow_links: bool) -> list[Path]:
+    found = [Path(name) for path in paths for name in below(path, SUFFIXES, follow_links=follow_links)]
+    if not found:
         raise Refused(f"{abridge(paths)} holds no files that end in {', '.join(SUFFIXES)}. A glob can name others.")
     return found
 
 
 def beginning(path: Path, encoding: str | None, characters: int) -> str:
+    """The first characters of a file; with -1, all of them."""
     with decoding.open_text(path, encoding) as file:
         return file.read(characters)
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from trainer.data import cache
-from trainer.data.encoders import tokenizer
+from trainer.data.encoders import pretrained, tokenizer
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import IGNORED
-from trainer.data.encoders.text import TextEncoder, TokenEncoder
+from trainer.data.encoders.text import TextEncoder, TokenEncoder, within_limit
 from trainer.data.encoders.tokenizer import Tokens
 from trainer.data.loading.gathered import GatheredSplit
 from trainer.data.loading.order import Rows
@@ -23,6 +23,8 @@ from trainer.data.streams import buffered_collate
 from trainer.errors import Refused, abridge
 from trainer.schema import Field, Schema
 from trainer.seeding import derive
+
+_USUAL_CONTEXT = 64
 
 
 class WindowSplit(GatheredSplit):
@@ -50,10 +52,9 @@ class Text(Documents):
         has_classes = may_be_classes and first.is_dir() and len(labelled_files.by_class(first, self.suffixes)) > 1
         if has_classes or self.target is not None or files.is_table(first):
             return self.load_labelled(paths, request)
-        sources = {split: text_files.find(each) for split, each in paths.items()}
-        spans, encoder = self._survey(
-            sources["train"], Holdout.of(request.config, set(paths), val=0.1, test=0), request
-        )
+        sources = {split: text_files.find(given, self.follow_links) for split, given in paths.items()}
+        holdout = Holdout.of(request.config, set(paths), val=0.1, test=0)
+        spans, encoder = self._survey(sources["train"], holdout, request)
         schema = encoder.schema
         parts = self._tokens(sources["train"], encoder, spans, request).arrays
         splits = {name: self.labelled(sources[name], schema, encoder, request) for name in sources if name != "train"}
@@ -63,7 +64,7 @@ class Text(Documents):
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         if not isinstance(encoder, TextEncoder):
             return super().labelled(paths, schema, encoder, request)
-        entry = self._tokens(text_files.find(paths), encoder, {"all": (0, None)}, request)
+        entry = self._tokens(text_files.find(paths, self.follow_links), encoder, {"all": (0, None)}, request)
         return WindowSplit(entry.arrays["all"], encoder.context, abridge(paths))
 
     def _survey(self, train: list[Path], holdout: Holdout, request: Request) -> tuple[dict[str, Any], TextEncoder]:
@@ -78,24 +79,19 @@ class Text(Documents):
             texts = text_files.pieces(train, self.encoding, *spans["train"])
             return spans, None if earlier else tokenizer.fit(kind, self.vocab_size, texts)
 
-        options = [
-            train,
-            "survey",
-            tokenizer.identity(kind),
-            self.vocab_size,
-            self.encoding,
-            holdout,
-            bool(earlier),
-        ]
+        options = [train, "survey", tokenizer.identity(kind), self.vocab_size, self.encoding, holdout, bool(earlier)]
         spans, learnt = cache.cached(abridge(train, 2), options, files.digest(train), survey).notes
         vocabulary = earlier.vocabulary if earlier else learnt
-        context = self.context or (earlier.context if earlier else 64)
+        limit = earlier.limit if earlier else pretrained.context_limit(request.pretrained)
+        context = within_limit(self.context, earlier.context if earlier else _USUAL_CONTEXT, limit, request.notice)
         window = Field(("length",), (context,), "int64", vocab_size=tokenizer.restore(vocabulary).size)
-        return spans, TextEncoder(target=window, context=context, **vocabulary)
+        return spans, TextEncoder(target=window, context=context, limit=limit, **vocabulary)
 
     def _tokens(
         self, sources: list[Path], encoder: TextEncoder, spans: dict[str, Any], request: Request
     ) -> cache.Entry:
+        """The tokens of each span of characters, under the span's name."""
+
         def decode(writer: cache.Writer) -> None:
             for name, span in spans.items():
                 writer.append(name, np.empty(0, encoder.tokenizer.storage_type))
