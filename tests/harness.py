@@ -28,6 +28,7 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
         "optuna",
         "numpy.random",
+        "trainer.runner.strategies.fsdp",
     ]
 )
 SCRIPTS = Path(sys.executable).parent

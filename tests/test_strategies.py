@@ -3,6 +3,7 @@
 import resource
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -54,10 +55,21 @@ def test_fsdp_takes_a_block_whose_output_is_changed_in_place(cli):
     assert_close_runs(cli.fit("one", work), fit_on(cli, "fsdp", 2, work))
 
 
-@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "bf16"), ("fsdp", "fp16")])
-def test_a_resumed_run_is_equal(cli, strategy, precision):
-    work = f"{STACK} model.norm=true model.dropout=0.2 train.ema=0.9 train.clip_norm=1 runner.precision={precision}"
-    work += " optim.lr=0.3 train.eval_every=1"  # so that the best checkpoint, which is tested, is not the last
+def test_under_fsdp_an_overflow_in_fp16_skips_the_step_on_every_replica(cli):
+    np.savez("skewed.npz", x=np.ones((40, 8), np.float32), y=np.tile(np.float32([0, 0, 0, 9]), (40, 1)))
+    work = "data.path=skewed.npz model._target_=blocks.in_place task._target_=blocks.Squared model.out_features=4"
+    work += " runner.precision=fp16 optim=sgd optim.lr=0.01 train.steps=8 train.log_every=1 data.batch_size=2"
+    whole, sharded = (fit_on(cli, strategy, 2, work) for strategy in ("allreduce", "fsdp"))
+    assert sharded.losses[0] == sharded.losses[1] > sharded.losses[-1]
+    assert_close_runs(whole, sharded)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_resumed_run_is_equal(cli, strategy):
+    work = f"{STACK} model.norm=true model.dropout=0.2 train.ema=0.9 train.clip_norm=1 runner.precision=bf16"
+    work += (
+        " train.eval_every=1 train.monitor_mode=max"  # so that the best checkpoint, which is tested, is not the last
+    )
     paused = cli.fit("paused", work, f"runner.strategy={strategy} runner.replicas=3 train.stop_at=3")
     cli("resume paused")
     assert_equal_runs(fit_on(cli, strategy, 3, work), paused)
@@ -113,6 +125,7 @@ def test_a_sharded_save_that_fails_ends_all(cli):
         ("task.whole_batch=true", "couples"),
         ("model.habit=clamps", "changes head.weight"),
         ("train.micro_batch_size=auto", "start a step again"),
+        ("runner.precision=fp16", "temperature has no dimension"),
     ],
 )
 def test_fsdp_refuses_what_it_would_get_wrong(cli, option, reason):

@@ -85,6 +85,11 @@ class TwoTerms(trainer.Task):
         }
 
 
+class Squared(trainer.Task):
+    def loss(self, output, batch):
+        return (output - batch.target).square().mean()
+
+
 class Sampler(trainer.Callback):
     """Calls the model on one replica only, and unfreezes the stem on the way."""
 

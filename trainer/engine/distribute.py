@@ -119,6 +119,8 @@ def _obstacles_to_fsdp(config: Config, objective: Objective, dry_run: DryRun, ca
     if any(isinstance(module, torch.jit.ScriptModule) for module in parameters.modules):
         yield "the model has TorchScript in it"
     for parameter, name in parameters.names.items():
+        if parameter.ndim == 0 and parameter.requires_grad and objective.runner.scaler.is_enabled():
+            yield f"{name} has no dimension to shard, and fp16 can unscale gradients only if all are sharded"
         if has_gradient_hooks(parameter):
             yield f"{name} has a hook, which its shards would lose"
     for plan in plan_phases(config.optim, parameters):

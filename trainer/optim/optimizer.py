@@ -16,6 +16,7 @@ from trainer.config.settings import OptimConfig
 from trainer.errors import Refused
 from trainer.optim.fused import DirectAdam, undecorated
 from trainer.optim.groups import Groups, NamedParameters, parameter_groups
+from trainer.shards import is_sharded
 
 
 class Optimizer:
@@ -49,6 +50,7 @@ class Optimizer:
         if self.has_modes:
             self.members[0].train()  # type: ignore[attr-defined]
         self._is_private = is_private
+        self._unfuse_sharded_sgd()
         self._direct: dict[torch.optim.Optimizer, DirectAdam | None] = {}
 
     @property
@@ -98,6 +100,13 @@ class Optimizer:
                     is_like = isinstance(value, Tensor) and value.shape == parameter.shape
                     if is_like and value.stride() != parameter.stride():
                         values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        self._unfuse_sharded_sgd()
+
+    def _unfuse_sharded_sgd(self) -> None:
+        """Its fused kernel takes no sharded tensors. A checkpoint from another strategy brings that option along."""
+        if isinstance(self.members[0], torch.optim.SGD) and any(map(is_sharded, self.parameters)):
+            for group in self.param_groups:
+                group["fused"] = False
 
 
 def _is_differentiable(parameter: Tensor) -> bool:
