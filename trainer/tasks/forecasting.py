@@ -100,7 +100,8 @@ class Forecasting(Regression):
         """The targets' own past, from a batch's input."""
         if not isinstance(inputs, Tensor):
             return inputs["past"][..., :1]
-        return inputs[..., [self.schema.input.columns.index(name) for name in self._target.columns]]
+        # One at a time, since a list of indices would have to be copied to the GPU, and waited for.
+        return torch.stack([inputs[..., self.schema.input.columns.index(name)] for name in self._target.columns], -1)
 
     def _scales(self, batch: Batch, metric: str) -> Tensor:
         if batch.error_scales is None:

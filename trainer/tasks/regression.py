@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -72,7 +73,15 @@ class Regression(Task):
         assert self.criterion
         if self._works_in_logs:
             return self._deviance(output, batch)
-        values, target = self._aligned(output, batch, standard=self.criterion.is_a(*DISTANCES))
+        is_distance = self.criterion.is_a(*DISTANCES)
+        if (
+            isinstance(batch.target, Padded)
+            and is_distance
+            and self.criterion.is_torch
+            and not self.criterion.is_summed
+        ):
+            return self._masked_distance(output, batch)
+        values, target = self._aligned(output, batch, standard=is_distance)
         weight = None if isinstance(batch.target, Padded) else batch.weight  # without padding, rows are not samples
         point_loss = self.criterion(values, target, len(target), weight)
         if not self.quantiles:
@@ -203,6 +212,19 @@ class Regression(Task):
         if self._works_in_logs:
             return values.clamp(max=target.ceiling)
         return values.clamp(min=values.new_tensor([0 if is_so else -math.inf for is_so in target.never_negative]))
+
+    def _masked_distance(self, output: Any, batch: Batch) -> LossValue:
+        """Padding is given an error of zero. Picking the other values out would make the host wait for a GPU."""
+        assert self.criterion
+        padded, mask = batch.target
+        is_real = mask.view(*mask.shape, *[1] * (padded.ndim - mask.ndim)).expand_as(padded)
+        unmasked, count = replace(batch, target=padded), is_real.sum()
+        values, target = (tensor.where(is_real, 0) for tensor in self._aligned(output, unmasked, standard=True))
+        point_loss = self.criterion(values, target, len(target))[0], count
+        if not self.quantiles:
+            return point_loss
+        quantiles = self._aligned_quantiles(output, unmasked, standard=True)[0].where(is_real[..., None], 0)
+        return {"point": point_loss, "quantiles": (2 * self.intervals.losses(quantiles, target).sum(), count)}
 
     def _deviance(self, output: Any, batch: Batch) -> LossValue:
         assert self.schema.target
