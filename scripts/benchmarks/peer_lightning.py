@@ -1,5 +1,6 @@
 """The same work in Lightning: `peer_lightning.py MODEL EPOCHS WORKERS [REPLICAS STRATEGY [PRECISION]]`."""
 
+import os
 import sys
 
 import digits
@@ -34,7 +35,7 @@ class Classifier(lightning.LightningModule):
 
 def make_trainer(epochs, replicas=1, folder="out", strategy="auto", precision="32-true"):
     return lightning.Trainer(
-        accelerator="cpu",
+        accelerator=os.environ.get("PEER_ACCELERATOR", "cpu"),
         devices=replicas,
         strategy=strategy,
         precision=precision,

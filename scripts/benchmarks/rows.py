@@ -71,6 +71,28 @@ def two_replicas(model, epochs):
     }
 
 
+def fit_wrapped(strategy, replicas, width, depth, batch_size, steps):
+    """As peer_wrappers.py does, with one checkpoint at the end."""
+    return fit(
+        f"data.path=val.npz data.val_fraction=0 data.test_fraction=0 run.code={HERE} optim.lr=1e-4 "
+        f"model._target_=wrapped_nets.ResidualMlp model.width={width} model.depth={depth} runner.precision=fp32 "
+        f"data.batch_size={batch_size} train.steps={steps} train.eval_every={steps} "
+        f"runner.strategy={strategy} runner.replicas={replicas}"
+    )
+
+
+def same_wrapper(strategy):
+    sizes = (2, 1024, 6, 250, 60)
+    by_hand = f"{HERE}/peer_wrappers.py {strategy} {' '.join(map(str, sizes))}"
+    return {"trainer": fit_wrapped(strategy, *sizes), f"{strategy} by hand": [by_hand]}
+
+
+def sharded_memory():
+    """Four replicas of a model with 203 million parameters. The column to read is the memory."""
+    sizes = (4, 2048, 24, 16, 2)
+    return {"trainer": fit_wrapped("fsdp", *sizes), "trainer with ddp": fit_wrapped("ddp", *sizes)}
+
+
 def eight_trials():
     rates = "1e-4,2e-4,3e-4,5e-4,1e-3,2e-3,3e-3,5e-3"
     multirun = f"{HERE}/peer_multirun.py -m +lr={rates} hydra.sweep.dir=out"
@@ -135,6 +157,9 @@ ROWS = {
     "linear-gan": (write_digits, gan("linear", 3)),
     "mlp-replicas": (write_digits, two_replicas("mlp", 10)),
     "cnn-replicas": (write_digits, two_replicas("cnn", 2)),
+    "ddp": (write_digits, same_wrapper("ddp")),
+    "fsdp": (write_digits, same_wrapper("fsdp")),
+    "fsdp-memory": (write_digits, sharded_memory()),
     "sweep": (write_digits, eight_trials()),
     "flights": (write_flights, flights()),
     "photos": (unpack("ants_bees"), pictures("ants_bees", 96)),
