@@ -4,7 +4,6 @@ Windows are [batch, time], and about 1 in size. `observed` is 1 where a value wa
 the series began. Gradients flow through the values, but not through the choices that are made from them.
 """
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,12 @@ from torch.nn.functional import pad
 TINY = 1e-12  # a variance below the rounding of fp32
 _CYCLE_MEMORY = 0.85  # the weight of a season, beside the one after it
 _ERROR_MEMORY = 0.99  # the same for a smoother's error
-_LEVEL_RATES, _TREND_RATES, _DAMPING = (0.05, 0.15, 0.3, 0.5, 0.75, 1.0), (0.0, 0.3), 0.8
+# For each smoother: how fast its level and its trend follow the errors, and how much of the trend lasts a step.
+_RATES = [
+    *((level, 0.0, 0.0) for level in (0.05, 0.15, 0.3, 0.5, 0.75, 1.0)),
+    *((level, 0.3, 0.8) for level in (0.15, 0.3, 0.5, 0.75, 1.0)),
+    (1.0, 0.8, 0.85),  # for series so smooth that their last change says the most
+]
 _STEPS_READ, _STEPS_JUDGED = 72, 48
 
 
@@ -117,9 +121,9 @@ class ExponentialSmoothers(nn.Module):
     def __init__(self, context: int, horizon: int) -> None:
         super().__init__()
         self.read, self.judged = min(context - 1, _STEPS_READ), min(context - 1, _STEPS_JUDGED)
-        matrices = [_smoother(self.read, horizon, *rates) for rates in product(_LEVEL_RATES, _TREND_RATES)]
+        matrices = [_smoother(self.read, horizon, *rates) for rates in _RATES]
         errors, forecasts, growth = (np.stack(part, -2) for part in zip(*matrices, strict=True))
-        has_trend = np.tile(np.sign(_TREND_RATES), len(_LEVEL_RATES))
+        has_trend = np.sign([trend_rate for _, trend_rate, _ in _RATES])
         self.count = 2 * len(matrices)
         buffers = {
             "errors": errors[..., -self.judged :].reshape(self.read, -1),
@@ -162,14 +166,16 @@ def _drift(values: Tensor, observed: Tensor) -> Tensor:
     return torch.where(is_positive, slope.clamp(-0.5, 0.5) * level, slope)
 
 
-def _smoother(length: int, horizon: int, level_rate: float, trend_rate: float) -> tuple[NDArray[np.float64], ...]:
+def _smoother(
+    length: int, horizon: int, level_rate: float, trend_rate: float, damping: float
+) -> tuple[NDArray[np.float64], ...]:
     """What a unit change at each step does to the errors and to the forecasts, and how the errors' variance grows."""
     level, trend, errors = np.zeros(length), np.zeros(length), []  # the level is counted from the latest value
     for change in np.eye(length):
-        error = change - level - _DAMPING * trend
+        error = change - level - damping * trend
         level = (level_rate - 1) * error
-        trend = _DAMPING * trend + level_rate * trend_rate * error
+        trend = damping * trend + level_rate * trend_rate * error
         errors.append(error)
-    damped = np.cumsum(_DAMPING ** np.arange(1, horizon + 1))
+    damped = np.cumsum(damping ** np.arange(1, horizon + 1))
     lasting = np.concatenate([[1], level_rate * (1 + trend_rate * damped[:-1])])
     return np.stack(errors, 1), level[:, None] + trend[:, None] * damped, np.cumsum(lasting**2)
