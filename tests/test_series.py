@@ -93,6 +93,11 @@ def test_other_columns_inform_the_forecast(cli, rng):
     assert run.metrics["test/mse"] < 0.1
 
 
+def test_columns_that_say_nothing_do_no_harm(cli, rng):
+    rows = stores(rng, {"a": 50}).assign(**{name: rng.normal(size=300).cumsum() for name in "bcdefghi"})
+    assert fit(cli, rows, "shop", "data.target=sales data.refit=false").metrics["test/mae"] < 0.5  # 0.4 is noise
+
+
 def test_known_columns_move_the_forecast_and_need_their_future(cli, rng):
     rows = stores(rng, {"a": 20, "b": 900})
     rows["event"] = rng.choice(["", "fair", "strike"], len(rows), p=[0.8, 0.1, 0.1])

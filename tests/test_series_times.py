@@ -50,11 +50,14 @@ SPELLINGS = {
     "hours": ("h", lambda times: {"Year": times.year, "Month": times.month, "Day": times.day, "Hour": times.hour}),
     "quarters": ("QS", lambda times: {"year": times.year, "quarter": times.quarter}),
     "weeks": ("W-MON", weeks),
+    "days of the year": ("D", lambda times: {"year": times.year, "day": times.day_of_year}),
     "years": ("YS", lambda times: {"year": times.year}),
     "steps": ("D", lambda times: {"t": (times - times[0]).days * 5}),
 }
 AS_DATES = {
     "date and hour": ("h", lambda times: {"when": times.strftime("%d.%m.%Y"), "hr": times.hour}),
+    "after a constant date": ("D", lambda times: {"exported": "2030-01-13", "when": times}),
+    "one day": ("min", lambda times: {"when": times.strftime("%Y-%m-%d"), "clock": times.strftime("%H:%M")}),
     "2024Q1": ("QS", lambda times: {"when": times.to_period("Q").astype(str)}),
     "2024-W01": ("W-MON", lambda times: {"when": times.strftime("%G-W%V")}),
     "month ends": ("ME", lambda times: {"when": times}),

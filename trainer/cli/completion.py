@@ -41,7 +41,7 @@ complete -F _trainer trainer""",
 compdef _trainer trainer""",
     "fish": "complete -c trainer -f -a '(env COMP_LINE=(commandline -cp) trainer completion 2>/dev/null)'",
 }
-_OWN_VALUES = {"checkpoint": ("best", "last"), "format": FORMATS}
+_OWN_VALUES = {"checkpoint": ("final", "best", "last"), "format": FORMATS}
 _OWN_WORDS = {"cache": ("clear",), "completion": tuple(_SCRIPTS), "init": (), "list": ()}
 
 

@@ -134,8 +134,7 @@ class Series(TableKeys, Source):
         )
         if both := set(named.targets) & {*named.times, *named.known}:
             raise Refused(f"{both.pop()} is in data.target, so it cannot be in data.time or data.known.")
-        has_dates = any(column.kind == "date" for column in selection.columns)
-        columns = [as_stored(column, named, has_dates) for column in selection.columns]
+        columns = [as_stored(column, named, selection.columns) for column in selection.columns]
         return Selection(selection.table, columns, [], selection.roles | {"named": asdict(named)})
 
     def _layout(self, store: Store, named: Named, paths: list[Path], options: Any, takes_words: bool) -> Layout:

@@ -28,7 +28,7 @@ class Named:
     inputs: list[str]  # every column of numbers that is neither a constant nor an identifier
 
 
-def as_stored(column: Column, named: Named, file_has_dates: bool) -> Column:
+def as_stored(column: Column, named: Named, columns: Sequence[Column]) -> Column:
     """The column with the kind to store it as. Which columns hold the time and the id is decided on what is stored."""
     if column.name in named.targets and (not column.reader or column.kind == "date"):
         raise Refused(f"data.target: {column.name} holds {column.kind} values, not numbers.")
@@ -42,10 +42,15 @@ def as_stored(column: Column, named: Named, file_has_dates: bool) -> Column:
     may_be_id = column.is_label if named.ids is None else column.name in named.ids  # so 007 keeps its zeros
     if may_be_id or column.kind in ("category", "text"):
         return replace(column, kind="category")
+    if column.kind == "number":
+        return column
+    dates = [other.reader for other in columns if other.kind == "date"]
     if column.reader:
-        return replace(column, kind=READERS[column.reader][0])
+        kind = READERS[column.reader][0]
+        # A date that never changes is part of the time only beside times of day.
+        return replace(column, kind=kind) if kind != "date" or is_needed or set(dates) == {"clock"} else column
     # Words that never repeat may be times, such as 2024Q3. Beside dates they are row names, and slow to store.
-    return replace(column, kind="category") if is_needed or not file_has_dates else column
+    return replace(column, kind="category") if is_needed or not dates else column
 
 
 def find_layout(store: Store, named: Named, frequency: float | str | None, takes_words: bool) -> Layout:

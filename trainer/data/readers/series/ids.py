@@ -17,7 +17,9 @@ _NAMED_LIKE_SERIES = re.compile(
     r"(unique|series|store|shop|item|product|sku|sensor|device|meter|station|site|machine|host|server|city|country|"
     r"region|location|branch|ticker|symbol|customer|patient|subject)(id|name|no|nbr|number|code)?|id"
 )
-_NAMED_LIKE_CALENDAR = re.compile(r".*(day|week|month|quarter|year|hour|shift|season|period|time|dow).*")
+_NAMED_LIKE_CALENDAR = re.compile(
+    r".*(day|week|month|quarter|year|hour|minute|shift|season|period|time)(name|no|number)?|dow"
+)
 _CALENDAR_WORDS = {*MONTH_NAMES, *"mon tue wed thu fri sat sun am pm day nig".split()}
 _MOST_CANDIDATES, _MOST_ID_COLUMNS = 12, 4
 
@@ -59,6 +61,8 @@ def _candidates(store: Store, taken: Collection[str]) -> list[str]:
     found = []
     for column in sorted(store.columns, key=lambda column: column.kind != "category"):
         if column.name in taken or column.kind not in ("category", "number", "boolean"):
+            continue
+        if _NAMED_LIKE_CALENDAR.fullmatch(plain_name(column.name)):
             continue
         values = store.values(column.name)
         sample = values[:: 1 + len(values) // 1_000]
@@ -105,7 +109,7 @@ def _parting_repeats(store: Store, candidates: list[str], rows: Codes, times: Ti
 def _reports_by_turns(store: Store, name: str, rows: Codes, times: Times) -> bool:
     """Whether a column's values mark series that never report at the same moment. Refuses where that is in doubt."""
     words = store.vocabularies.get(name, [])
-    if _NAMED_LIKE_CALENDAR.fullmatch(plain_name(name)) or any(word[:3].lower() in _CALENDAR_WORDS for word in words):
+    if any(word[:3].lower() in _CALENDAR_WORDS for word in words):
         return False
     numbers = series_numbers(store, [name], rows)
     if (np.diff(numbers) != 0).mean() < 0.3:  # long stretches of one value are a state of one series

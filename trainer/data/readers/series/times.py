@@ -27,10 +27,12 @@ _PARTS = {
     "month": ("month|mon|mnth|mo|mm", 1, 12),
     "week": ("week|wk", 1, 53),
     "day": ("day|dd|dayofmonth", 1, 31),
+    "day_of_year": ("day|doy|yday|dayofyear", 1, 366),
     "hour": ("hour|hr|hh", 0, 24),
     "minute": ("minute|min", 0, 59),
     "second": ("second|sec", 0, 59),
 }
+_LONE_PARTS = ("day_of_year", "week", "month", "quarter")  # each makes a date with the year alone; the finest first
 _DIGITS = {"yyyymm": 6, "yyyymmdd": 8, "yyyymmddhh": 10, "yyyymmddhhmm": 12, "yyyymmddhhmmss": 14}
 _UNIX = {"unix": 1, "unix_ms": 1_000}
 _NAMED_LIKE_TIME = re.compile(
@@ -128,7 +130,7 @@ def _whole_date(store: Store, column: Column, is_given: bool) -> dict[str, str]:
     is_named = is_given or _NAMED_LIKE_TIME.fullmatch(plain_name(name))
     for role, digits in _DIGITS.items():
         # Eight digits seldom make a date by chance in every row, but six do.
-        if (is_named or digits >= 8) and np.isfinite(_from_digits(sample, digits)).all():
+        if (is_named or (digits >= 8 and np.ptp(sample))) and np.isfinite(_from_digits(sample, digits)).all():
             return {name: role}
     for role, per_second in _UNIX.items():
         if is_named and sample.min() > 3e8 * per_second and sample.max() < 5e9 * per_second:
@@ -154,9 +156,11 @@ def _split_date(store: Store, columns: list[Column]) -> dict[str, str]:
     if "month" in parts and "day" in parts:
         used = ["month", "day"]
     else:
-        used = [part for part in reversed(_PARTS) if part in parts and part in ("week", "month", "quarter")][:1]
+        used = [part for part in _LONE_PARTS if part in parts][:1]
+    if not used and len(np.unique(_numbers(store, parts["year"], "year"))) == 1:
+        return {}
     roles = {parts[part]: part for part in ["year", *used]}
-    if "day" not in used:
+    if not {"day", "day_of_year"} & set(used):
         return roles
     clocks = {column.name: "clock" for column in columns if column.reader == "clock"}
     return roles | (dict(list(clocks.items())[:1]) or {parts[part]: part for part in _SECONDS if part in parts})
@@ -234,7 +238,7 @@ def _from_parts(parts: Mapping[str, Times]) -> Times:
     day, months = parts.get("day", one), 12 * (parts["year"] - 1970) + month - 1
     first, following = (_first_day(np.nan_to_num(months) + later) for later in (0, 1))
     is_valid = np.isfinite(months) & (month >= 1) & (month <= 12) & (day >= 1) & (first + day <= following)
-    days = first + day - 1
+    days = first + day - 1 + parts.get("day_of_year", one) - 1
     if "week" in parts:  # by ISO 8601, the first week is the one with 4 January in it
         days = days + 3 - (days + 6) % 7 + 7 * (parts["week"] - 1)
     return np.where(is_valid, days * DAY, np.nan)
@@ -250,6 +254,7 @@ def _to_parts(times: Times, by_week: bool) -> dict[str, NDArray[np.int64]]:
         "month": months % 12 + 1,
         "week": (days - _first_day(months - months % 12)) // 7 + 1,
         "day": days - _first_day(months) + 1,
+        "day_of_year": days - _first_day(months - months % 12) + 1,
         "hour": seconds % DAY // 3_600,
         "minute": seconds % 3_600 // 60,
         "second": seconds % 60,
