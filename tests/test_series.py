@@ -95,7 +95,9 @@ def test_other_columns_inform_the_forecast(cli, rng):
 
 def test_columns_that_say_nothing_do_no_harm(cli, rng):
     rows = stores(rng, {"a": 50}).assign(**{name: rng.normal(size=300).cumsum() for name in "bcdefghi"})
-    assert fit(cli, rows, "shop", "data.target=sales data.refit=false").metrics["test/mae"] < 0.5  # 0.4 is noise
+    options = "data.target=sales data.refit=false train.steps=100"
+    alone = fit(cli, rows[["date", "sales"]], "alone", options).metrics["test/mae"]
+    assert fit(cli, rows, "shop", options).metrics["test/mae"] < 1.15 * alone
 
 
 def test_known_columns_move_the_forecast_and_need_their_future(cli, rng):
