@@ -9,7 +9,9 @@ from trainer.data.encoders import calendar
 from trainer.data.encoders.series import SeriesEncoder
 from trainer.data.encoders.series_statistics import (
     Scales,
+    Values,
     find_season,
+    follows_cycle,
     independent_series,
     moments,
     telling_lags,
@@ -56,25 +58,26 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
     if wishes.season and wishes.season > context:
         raise Refused(f"data.season={season} is longer than the {context} steps that are read. Raise data.context.")
     used = {*layout.times, *layout.ids, *layout.numbers, *layout.categories}
-    mean, spread = moments(grid, stops)
-
-    def window(length: int, columns: list[str]) -> Field:
-        field = Field(("time", "features"), (length, len(columns)), "float32", columns=tuple(columns))
-        if len(grid) > 1 or wishes.arguments:
-            return replace(field, mean=(0.0,) * len(columns), scale=(1.0,) * len(columns), own_scales=True)
-        places = grid.places(columns)
-        return replace(field, mean=tuple(mean[places].tolist()), scale=tuple(spread[places].tolist()))
-
+    past, future = _raw_window(context, layout.columns), _raw_window(horizon, wishes.targets)
+    if len(grid) == 1 and not wishes.arguments:
+        mean, spread = moments(grid, stops)
+        past, future = (_standardised(field, grid.places(field.columns), mean, spread) for field in (past, future))
     encoder = SeriesEncoder(
-        input=window(context, layout.columns),
-        target=replace(window(horizon, wishes.targets), season=season if season <= context else 1),
+        input=past,
+        target=replace(future, season=season if season <= context else 1),
         layout=layout,
         columns=[Column(column.name, column.kind, column.habit) for column in store.columns if column.name in used],
         headerless=store.headerless,
         skips_blank_end=True,
     )
-    if not wishes.arguments:
-        return encoder
+    return _for_one_target_at_a_time(encoder, grid, stops, wishes) if wishes.arguments else encoder
+
+
+def _for_one_target_at_a_time(encoder: SeriesEncoder, grid: Grid, stops: Steps, wishes: Wishes) -> SeriesEncoder:
+    """The encoder with the inputs that the model asks for by name."""
+    layout, targets = grid.layout, grid.places(wishes.targets)
+    context, horizon, season = encoder.context, encoder.horizon, encoder.target.season
+    mean, spread = moments(grid, stops)
 
     def described(length: int, columns: list[str], first_lag: int) -> Field:
         """Raw values, beside the mean of each column and how much it varies within a series."""
@@ -82,24 +85,27 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
         within = Scales.of(grid, places, stops, 1).spread.T if columns else np.zeros(0)
         scale = tuple(typical(spreads, float(spread[place])) for spreads, place in zip(within, places, strict=True))
         tried = range(first_lag, context + 1)
-        lags = telling_lags(grid, grid.places(wishes.targets), places, stops, season, tried) if columns else []
-        return replace(window(length, columns), mean=tuple(mean[places].tolist()), scale=scale, lags=tuple(lags))
+        lags = telling_lags(grid, targets, places, stops, season, tried) if columns else []
+        return replace(_raw_window(length, columns), mean=tuple(mean[places].tolist()), scale=scale, lags=tuple(lags))
 
     known = layout.columns_of(wishes.known)
     others = described(context, [name for name in layout.columns if name not in (*wishes.targets, *known)], first_lag=1)
-    scales = Scales.of(grid, grid.places(wishes.targets), stops, 1)
+    scales = Scales.of(grid, targets, stops, 1)
     level = typical(scales.level, 1.0)
     change = level * typical(scales.change / np.where(scales.level > 0, scales.level, np.nan), 1.0)
     past = replace(
-        window(context, [wishes.targets[0] if len(wishes.targets) == 1 else "target", *others.columns]),
+        _raw_window(context, [wishes.targets[0] if len(wishes.targets) == 1 else "target", *others.columns]),
         mean=(level, *others.mean),
         scale=(change, *others.scale),
         lags=((), *others.lags),
     )
     cycles, step_cycles = calendar.cycles_for(layout.frequency.seconds, int((stops - grid.starts).max()))
     step_cycles = step_cycles if "known" in wishes.arguments else []
+    # With a weight for each day, this cycle would be learnt by heart if there were nothing in it.
+    if "day_of_month" in step_cycles and not follows_cycle(grid, targets, stops, season, "day_of_month"):
+        step_cycles.remove("day_of_month")
     width = len(known) + calendar.width(step_cycles)
-    unrelated = independent_series(grid, grid.places(wishes.targets), stops, lag=season if season > 1 else horizon)
+    unrelated = independent_series(grid, targets, stops, lag=season if season > 1 else horizon)
     lacking = {"known": not width, "calendar": not cycles}
     return replace(
         encoder,
@@ -114,6 +120,15 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
         series=grid.keys(),
         independent_horizons=round(unrelated * float((stops - grid.starts).mean()) / horizon, 1),
     )
+
+
+def _raw_window(length: int, columns: list[str]) -> Field:
+    field = Field(("time", "features"), (length, len(columns)), "float32", columns=tuple(columns), own_scales=True)
+    return replace(field, mean=(0.0,) * len(columns), scale=(1.0,) * len(columns))
+
+
+def _standardised(field: Field, places: Steps, mean: Values, spread: Values) -> Field:
+    return replace(field, mean=tuple(mean[places].tolist()), scale=tuple(spread[places].tolist()), own_scales=False)
 
 
 def _found_season(grid: Grid, targets: list[str], stops: Steps) -> int:

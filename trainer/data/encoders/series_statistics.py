@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data import cache
+from trainer.data.encoders import calendar
 from trainer.data.readers.series.grid import Grid, Steps
 
 Values = NDArray[np.float64]
@@ -109,7 +110,7 @@ def telling_lags(
     for series, place in _sample(grid, targets[:_SERIES_SAMPLED]):
         steps = grid.filled[grid.starts[series] : stops[series]][-5 * _STEPS_SAMPLED :]
         if len(steps) > 4:
-            changes = _plain_changes(steps[:, [place, *others]].astype(np.float64), season)
+            changes = _plain_changes(steps[:, [place, *others]], season)
             spectra = np.fft.rfft(changes, len(changes) + lags.stop, axis=0)
             products = np.fft.irfft(spectra[:, :1] * spectra[:, 1:].conj(), len(changes) + lags.stop, axis=0)
             sums[place] += products[: lags.stop]
@@ -123,9 +124,23 @@ def telling_lags(
     return [tuple(lag for lag in lags if lag in its_lags) for its_lags in chosen]
 
 
-def _plain_changes(values: Values, season: int) -> Values:
+def follows_cycle(grid: Grid, targets: Steps, stops: Steps, season: int, cycle: str) -> bool:
+    """Whether the targets' changes go with some feature of this cycle of the calendar by more than chance."""
+    sums, squares = np.zeros((2, calendar.width([cycle])))
+    for series, place in _sample(grid, targets):
+        steps = np.arange(grid.starts[series], stops[series])[-_STEPS_SAMPLED:]
+        if len(steps) > 4:
+            features = _plain_changes(
+                calendar.features(grid.times_at(np.full_like(steps, series), steps), [cycle]), season
+            )
+            sums += _plain_changes(grid.filled[steps, place, None], season)[:, 0] @ features
+            squares += np.square(features).sum(0)
+    return bool((np.abs(sums) > _BEYOND_CHANCE * np.sqrt(squares)).any())
+
+
+def _plain_changes(values: NDArray[np.floating], season: int) -> Values:
     """Each column's changes, standardised, without what its season and its last change account for."""
-    changes = np.nan_to_num(np.diff(values, axis=0))
+    changes = np.nan_to_num(np.diff(values.astype(np.float64), axis=0))
     period = season if len(changes) >= 3 * season else 1
     for phase in range(period):
         changes[phase::period] -= changes[phase::period].mean(0)
