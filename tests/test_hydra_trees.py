@@ -17,6 +17,7 @@ from trainer.config import overrides
 from trainer.config.compose import compose
 from trainer.config.validate import validate
 from trainer.errors import Refused
+from trainer.sweep.plan import Plan
 
 NET = "_target_: nets.Mlp"
 GROUPS = ["model", "model/head", "part", "part/inner", "paths", "experiment"]
@@ -141,6 +142,8 @@ def test_own_keys_and_hydras_resolvers_are_interpolated_and_only_where_used():
     expected = {"out": str(folder), "choice": "small", "cwd": str(Path.cwd()), "text": "${now:%Y}"}
     assert config.model.component.args == expected
     assert composed("run.dir=other").model.component.args["out"] == str(Path("other").absolute())
+    assert composed("hydra.run.dir=elsewhere").run.dir == Path("elsewhere").absolute()
+    assert Plan.of(list(map(overrides.parse, ["config=main", "model=glob(*)"]))).space[0].choices == ["small"]
     assert [text.partition(":")[0] for text in draft_of("config=main").notices] == ["Nothing reads tags"]
 
 

@@ -104,7 +104,6 @@ def with_defaults(component: Component) -> Component:
     paths = {name: path for name, path in paths.items() if not urls.is_url(component.args[name])}
     for name, parameter in parameters(target).items():
         may_be_path = declares(_annotation(target, parameter), Trait.PATH_IF_IT_EXISTS)
-        may_be_path |= f"{component.key}.{name}" in ("model.name", "data.tokenizer")
         if may_be_path and isinstance(checked.get(name), str) and os.path.exists(checked[name]):
             paths[name] = os.path.abspath(checked[name])
     defaults = {name: parameter.default for name, parameter in parameters(target).items()}

@@ -104,9 +104,10 @@ class _Composer:
                 continue
             if "@" in override.key or "/" in override.key:
                 raise Refused(f"{override.key} ({override.origin}): no defaults list has an entry for this group.")
-            if not override.add and keys[0] in self.draft.own_keys:
+            is_new = override.add or keys[0] == "hydra"  # Hydra's own section needs no +
+            if not is_new and keys[0] in self.draft.own_keys:
                 self._refuse_new_key(keys, override)
-            self._merge(keys, override.value, _always(override.origin), declares=override.add)
+            self._merge(keys, override.value, _always(override.origin), declares=is_new)
 
     def take_hydras_folder(self) -> None:
         """Where `run.dir` is not set, `hydra.run.dir` stands for it, or `hydra.sweep.dir` in a sweep."""
@@ -160,7 +161,7 @@ class _Composer:
         """Nothing checks the user's own sections later, so a typo in one would go unnoticed."""
         for depth, name in enumerate(keys):
             node = self.draft.get(keys[:depth])
-            if isinstance(node, dict) and name not in node and keys[0] != "hydra":
+            if isinstance(node, dict) and name not in node:
                 hint = suggest(name, map(str, node), "".join(f"{parent}." for parent in keys[:depth]))
                 raise Refused(f"Unknown key {override.key} ({override.origin}). {hint} To add it: +{override.key}=...")
 

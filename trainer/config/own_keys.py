@@ -37,8 +37,9 @@ def intended_key(name: str) -> str | None:
 
 
 def accepted(values: dict[str, Any], declared: Collection[str]) -> list[str]:
-    """The declared keys that are no mistake. One that something interpolates is meant, whatever it is called."""
-    return [name for name in values if name in declared and (_is_used(name, values) or not _is_like_ours(name))]
+    """The declared keys that are no mistake. One that something interpolates is meant, and a null asks for nothing."""
+    own = [name for name in values if name in declared]
+    return [name for name in own if values[name] is None or _is_used(name, values) or not _is_like_ours(name)]
 
 
 def notices(values: dict[str, Any], declared: Collection[str]) -> list[str]:

@@ -66,7 +66,9 @@ def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     """
     before, after = dict(flatten(to_values(old))), dict(flatten(to_values(new)))
     keys = [key for key in before | after if _is_set(key, old) or _is_set(key, new)]
-    return {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
+    pairs = {key: (before.get(key), after.get(key)) for key in keys}
+    # A list of one may be written without its brackets.
+    return {key: (was, now) for key, (was, now) in pairs.items() if was not in (now, [now]) and [was] != now}
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

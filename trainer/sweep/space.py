@@ -9,7 +9,7 @@ from typing import Any
 from trainer.concealment import conceal_urls
 from trainer.config.compose import compose
 from trainer.config.draft import flatten
-from trainer.config.files import SearchPath, map_text
+from trainer.config.files import SearchPath, is_packaged, map_text
 from trainer.config.overrides import Override, Swept, parse_value
 from trainer.config.project import Project
 from trainer.config.settings import MAX_TRIALS
@@ -97,7 +97,9 @@ def _dimension(key: str, value: Any, search: SearchPath) -> Dimension:
 
     parsed, sweep = value.parsed, value.parsed.value()
     if isinstance(sweep, Glob):
-        return _choices(key, sweep.filter(list(search.options(key.partition("@")[0]))))
+        options = search.options(key.partition("@")[0])
+        matches = sweep.filter(list(options))
+        return _choices(key, [name for name in matches if not is_packaged(options[name])] or matches)
     if not parsed.is_interval_sweep():
         values = list(itertools.islice(parsed.sweep_iterator(_unquoted), MAX_TRIALS + 1))
         return _choices(key, values, ordered=parsed.is_range_sweep())
