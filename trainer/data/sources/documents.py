@@ -22,7 +22,7 @@ from trainer.data.loading.order import Rows
 from trainer.data.readers import files, text_files
 from trainer.data.readers.labelled_files import Labelled
 from trainer.data.source import Epoch, Inputs, Request, Split
-from trainer.data.sources.labelled import LabelledSource
+from trainer.data.sources.labelled import LabelledSource, encode_labels
 from trainer.data.streams import buffered_collate
 from trainer.errors import Refused, abridge
 from trainer.schema import Field, Schema
@@ -109,7 +109,7 @@ class Documents(LabelledSource):
             return replace(request.encoder, target=target, column=train.column)
 
         def learn(shuffled: Labelled) -> dict[str, Any]:
-            classes = np.unique(shuffled.labels, return_inverse=True)[1] if target.classes else np.zeros(len(rows), int)
+            classes = encode_labels(shuffled, target) if target.classes else np.zeros(len(rows), int)
             return learn_terms(self._texts(shuffled, whole=True), classes.tolist())
 
         learnt = self._learn(train, rows, ["terms", bool(target.classes)], learn)

@@ -61,7 +61,7 @@ class LabelledSource(Format, Source):
         earlier_classes = request.encoder.target.classes if request.encoder else None
         spelt = _respelt(found["train"], earlier_classes or ())
         target = describe_target(spelt, (), request.target_kind, "data.path", request.ignore_index)
-        labels = {split: _encoded(samples, target) for split, samples in found.items()}
+        labels = {split: encode_labels(samples, target) for split, samples in found.items()}
         holdout, label_of = Holdout.of(request.config, set(paths), val=0.1, test=0.1), labels["train"].__getitem__
         if found["train"].is_in_table:
             rows = holdout.random(len(labels["train"]), label_of if target.classes else None)
@@ -89,7 +89,7 @@ class LabelledSource(Format, Source):
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         assert schema.target and encoder
         found = self.find(paths, request)
-        labels = _encoded(found, schema.target)
+        labels = encode_labels(found, schema.target)
         return self.as_split(self.decode(found, encoder, request), labels)
 
     def split_paths(self, request: Request) -> dict[str, list[Path]]:
@@ -117,7 +117,7 @@ def _digests(decoded: cache.Entry, labels: np.ndarray) -> Digests:
     )
 
 
-def _encoded(found: Labelled, target: Field) -> np.ndarray:
+def encode_labels(found: Labelled, target: Field) -> np.ndarray:
     return encode_target(_respelt(found, target.classes or ()), target, abridge(found.paths))
 
 
