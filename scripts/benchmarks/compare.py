@@ -23,6 +23,7 @@ class Timing(NamedTuple):
     seconds: float
     megabytes: float  # the peak of the largest process
     accuracy: float | None
+    loss: float | None = None  # on the validation split
 
 
 def time_once(command, folder, repeat=0, most_seconds=None):
@@ -48,9 +49,15 @@ def time_command(command, folder, most_seconds=None):
     printed = (out / "log").read_text()
     if status:
         sys.exit(f"{command} failed:\n{printed}")
-    scores = [json.loads(path.read_text())["metrics"].get("test/accuracy") for path in out.glob("**/result.json")]
-    scores = list(filter(None, scores)) or list(map(float, re.findall(r"^accuracy (\S+)$", printed, re.MULTILINE)))
-    return Timing(seconds, usage.ru_maxrss / 1024, max(scores, default=None))
+    results = [json.loads(path.read_text())["metrics"] for path in out.glob("**/result.json")]
+
+    def reported(metric):
+        """By our runs, or in a peer's line such as `accuracy 0.98`."""
+        by_peer = re.findall(rf"^{metric.partition('/')[2]} (\S+)$", printed, re.MULTILINE)
+        return [result[metric] for result in results if metric in result] or list(map(float, by_peer))
+
+    accuracy, loss = max(reported("test/accuracy"), default=None), min(reported("val/loss"), default=None)
+    return Timing(seconds, usage.ru_maxrss / 1024, accuracy, loss)
 
 
 def fastest_of(commands, folder):
@@ -72,9 +79,10 @@ def compare(name, repeats):
         ]
     ours = statistics.median(each["trainer"].seconds for each in rounds)
     for side, command in fastest.items():
-        seconds, megabytes, scores = zip(*(each[side] for each in rounds), strict=True)
+        seconds, megabytes, scores, losses = zip(*(each[side] for each in rounds), strict=True)
         median, chosen = statistics.median(seconds), command.partition(" ")[2] if len(sides[side]) > 1 else ""
         accuracies = " ".join(f"{score:.2%}" for score in scores if score)
+        accuracies = accuracies or " ".join(f"loss {loss:.3f}" for loss in losses if loss)
         times = f"{median:6.1f} s ({min(seconds):.1f}-{max(seconds):.1f})"
         print(
             f"{name:13} {side:22} {times:24} {median / ours:5.2f}x {max(megabytes):5.0f} MB  {accuracies}  {chosen}",

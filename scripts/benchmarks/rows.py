@@ -1,5 +1,6 @@
 """The benchmark's rows. In each, the first side is trainer; a side with several commands is timed at its fastest."""
 
+import csv
 import gzip
 import subprocess
 import tarfile
@@ -145,6 +146,34 @@ def pictures(name, side):
     return {"trainer": fit(options), "Lightning, Pillow": [f"{HERE}/peer_files.py {name} {side} {n}" for n in (0, 2)]}
 
 
+def write_word_problems(folder):
+    for split, source, count in (("train", "train", 160), ("val", "test", 16)):
+        lines = (DATA / f"text/gsm8k_{source}.jsonl").read_text().splitlines(keepends=True)
+        (folder / f"{split}.jsonl").write_text("".join(lines[:count]))
+
+
+def lora():
+    return {
+        "trainer": fit("config=finetune_chat data.path=train.jsonl data.val_path=val.jsonl train.epochs=1"),
+        "TRL": [f"{HERE}/peer_huggingface.py lora"],
+        "TRL, no checkpointing": [f"{HERE}/peer_huggingface.py lora no-checkpointing"],
+    }
+
+
+def write_messages(folder):
+    lines = [line.split("\t", 1) for line in (DATA / "text/sms.tsv").read_text().splitlines()]
+    rows = [(text, int(label == "spam")) for label, text in lines]
+    for split, tenths in (("train", range(8)), ("val", [8]), ("test", [9])):
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            chosen = [row for number, row in enumerate(rows) if number % 10 in tenths]
+            csv.writer(file).writerows([("text", "label"), *chosen])
+
+
+def text_classifier():
+    splits = "data.path=train.csv data.val_path=val.csv data.test_path=test.csv data.target=label"
+    return {"trainer": fit(f"config=finetune_text {splits}"), "Trainer": [f"{HERE}/peer_huggingface.py classifier"]}
+
+
 ROWS = {
     "mlp": (write_digits, one_process("mlp", 10)),
     "cnn": (write_digits, one_process("cnn", 2)),
@@ -161,6 +190,8 @@ ROWS = {
     "fsdp": (write_digits, same_wrapper("fsdp")),
     "fsdp-memory": (write_digits, sharded_memory()),
     "sweep": (write_digits, eight_trials()),
+    "lora": (write_word_problems, lora()),
+    "finetune-text": (write_messages, text_classifier()),
     "flights": (write_flights, flights()),
     "photos": (unpack("ants_bees"), pictures("ants_bees", 96)),
     "cifar": (unpack("cifar10"), pictures("cifar10", 32)),
