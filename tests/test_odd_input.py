@@ -29,7 +29,8 @@ BASES = {
     "data.target model.stem model.channels model.blocks",
     "config=text data.path=letters data.vocab_size=270": "data.context data.vocab_size data.target data.encoding "
     "model.heads model.causal model.positions",
-    "config=series data.path=load.csv": "data.time data.context data.horizon data.split_rows data.target",
+    "config=series data.path=load.csv": "data.time data.context data.horizon data.split_rows data.target "
+    "data.id data.known data.frequency data.season data.refit task.quantiles model.learning model.width",
     "config=own.yaml": "data.train data.val data.collate data.classes data.sharded data.variable_length",
 }
 # Left out: what would write outside the test's folder, start a crowd of processes, or call on another machine.
