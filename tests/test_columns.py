@@ -93,6 +93,15 @@ def test_quantities_and_lists_are_numbers(cells, expected):
     np.testing.assert_allclose(read("x", cells)[1], np.reshape(expected, (len(cells), -1)))
 
 
+@pytest.mark.parametrize("cells", [["45322", "45323"], ["20,240,131", "20,240,201"]])
+def test_dates_as_a_spreadsheet_counts_or_groups_them(cells):
+    assert read("due date", cells)[1][:, 0].astype("datetime64[s]").tolist() == [
+        datetime.datetime(2024, 1, 31),
+        datetime.datetime(2024, 2, 1),
+    ]
+    assert read("revenue", [*cells, "1,000,000"])[0] == "number"
+
+
 @pytest.mark.parametrize(("good", "odd"), [("{} kg", "7 cats"), ("[{}, 1]", "[a, b]")])
 def test_a_cell_in_another_unit_or_form_is_named(good, odd):
     with pytest.raises(Refused, match=r"Row 61, column x"):

@@ -103,7 +103,10 @@ def as_texts(column: pa.Array) -> pa.Array:
 
 
 def _trimmed(text: pa.Array) -> pa.Array:
-    return without_nulls(pc.utf8_trim_whitespace(text))
+    """The cells without white space at their ends. Most columns have none at all, which their bytes show quickly."""
+    content = np.frombuffer(text.buffers()[2] or b"", np.int8)  # all but ASCII is then negative
+    has_no_space = content.min(initial=127) > ord(" ")
+    return without_nulls(text if has_no_space else pc.utf8_trim_whitespace(text))
 
 
 def _without_empty_rows(chunk: Chunk) -> Chunk:

@@ -106,6 +106,8 @@ def _survey_for(name: str, known: Column | None, role: str | None, options: Form
         readers.append("point")  # as 0 and 1
     if not known and not (role == "feature" and _NAMED_LIKE_DATE.search(words)):
         readers = [reader for reader in readers if reader not in DIGIT_DATES]
+    if not known and not re.search(r"date\b", words):  # five digits say too little for a name such as `time`
+        readers = [reader for reader in readers if reader != "serial"]
     for chosen, choices in ((options.decimal, ("point", "comma", "either")), (options.dates, ("dmy", "mdy"))):
         readers = [reader for reader in readers if not chosen or reader not in choices or reader == chosen]
     survey = Survey({reader: Reading() for reader in readers}, keeps_readers=bool(known))

@@ -13,6 +13,7 @@ from trainer.errors import Refused
 
 SAMPLE_ROWS = 300
 MAX_COLUMNS = 20_000
+_SEARCHED_CELLS = 10_000  # for a header, below the first row that looks like part of the table
 _SEPARATORS = ("\t", ";", ",", "|")  # the likelier first, where two fit alike
 _VALUE = re.compile(r"[-+(−$€£¥\s]*[.,]?\d[-\d\s.,:/'’eET+Z%)$€£¥]*")  # noqa: RUF001  (a number or a date, roughly)
 _MISSING = re.compile(r"|n/?a|nan|null|none|[?*.-]+", re.IGNORECASE)
@@ -85,8 +86,9 @@ def find_layout(
     if not any(map(any, rows)):
         raise Refused(f"{path} is empty.")
     keys = {name_key(name) for name in (*sought, *(names or ()))} - {""}
-    matches = [len(keys & {name_key(cell.lstrip("# ")) for cell in row}) for row in rows[:40]]
     start = _first_table_row(rows)
+    searched = rows[: max(start + 3, min(40, _SEARCHED_CELLS // max(map(len, rows))))]
+    matches = [len(keys & {name_key(cell.lstrip("# ")) for cell in row}) for row in searched]
     # A title may mention the target too, so the row must be part of the table or hold several of the names.
     best = [index for index, count in enumerate(matches) if count == max(matches) > 0]
     named = [index for index in best if index >= start or matches[index] > 1]

@@ -47,6 +47,8 @@ def word_keys(words: Iterable[object]) -> list[str]:
 def tokens(text: pa.Array) -> pa.ListArray:
     """Words and signs in lower case. Digits become zeros, so that phone numbers of one shape are one token."""
     apart = r"([^\pL\pN\pM\s]|\p{Han}|\p{Hiragana}|\p{Katakana}|\pN+)"
+    if not pc.string_is_ascii(text).false_count:  # the same, but far quicker to compile
+        apart = r"([^a-zA-Z\d\s]|\d+)"
     spaced = pc.replace_substring_regex(word_key(text), apart, r" \1 ")
     return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring_regex(spaced, r"\d", "0")))
 
@@ -136,7 +138,17 @@ def _epoch(text: pa.Array) -> Values:
     return np.where((stamps > 3e8) & (stamps < 4.1e9), stamps, np.nan)
 
 
+def _serial(text: pa.Array) -> Values:
+    """Days as spreadsheets count them, from 1927 to 2064."""
+    days = _unsigned(text)
+    return np.where((days >= 10_000) & (days < 60_000), (days - 25_569) * 86400, np.nan)
+
+
 def _unsigned(text: pa.Array) -> Values:
+    """Numbers with no sign, plain or in groups of three digits."""
+    is_grouped = pc.match_substring_regex(text, r"^\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+$")
+    if is_grouped.true_count:
+        text = pc.if_else(is_grouped, pc.replace_substring_regex(text, r"\D", ""), text)
     return floats(pc.if_else(pc.match_substring_regex(text, r"^\d{1,20}(\.\d*)?(e\+?\d\d?)?$"), text, None))
 
 
@@ -181,6 +193,7 @@ def _holds(condition: pa.Array) -> NDArray[np.bool_]:
 READERS: dict[str, tuple[str, Callable[[Any], Values]]] = {
     "compact": ("date", _compact_date),
     "epoch": ("date", _epoch),
+    "serial": ("date", _serial),
     "point": ("number", _with_point),
     "comma": ("number", _with_comma),
     "either": ("number", _with_either),
@@ -189,4 +202,4 @@ READERS: dict[str, tuple[str, Callable[[Any], Values]]] = {
     "dmy": ("date", lambda text: _date(text, day_first=True)),
     "mdy": ("date", lambda text: _date(text, day_first=False)),
 }
-DIGIT_DATES = ("compact", "epoch")  # these fit plain numbers too, so the column's name must speak for them
+DIGIT_DATES = ("compact", "epoch", "serial")  # these fit plain numbers too, so the name must speak for them

@@ -4,7 +4,7 @@ Nothing here is fitted, so one cache entry serves every seed and fold.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any
@@ -121,7 +121,7 @@ def cached_store(paths: Sequence[Path], options: Any, request: Request, select: 
             request.progress("Converting rows", writer.length("numbers"), None)
         spelt = {name: vocabulary.spellings for name, vocabulary in vocabularies.items()}
         return {
-            "columns": list(map(asdict, columns)),
+            "columns": list(map(vars, columns)),
             "vocabularies": spelt,
             "dropped": dropped,
             "notices": selection.table.notices(),
@@ -179,12 +179,20 @@ def _convert(selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> It
             coded[:] = vocabularies[column.name].encode(spellings.word_key(text), text)[chunk.places]
             if column.name in required:
                 kept &= pc.binary_length(text).to_numpy()[chunk.places] > 0
-        arrays: Arrays = {"numbers": numbers.T[kept], "codes": codes.T[kept]}
+        arrays: Arrays = {"numbers": _by_rows(numbers, kept), "codes": _by_rows(codes, kept)}
         for column in texts:
             spans, tokens = _tokenised(chunks[column.name], vocabularies[column.name])
             # In this order, since the spans are moved past the tokens that are stored before these.
             arrays |= {f"spans {column.name}": spans[kept], f"tokens {column.name}": tokens}
         yield arrays, int((~kept).sum())
+
+
+def _by_rows(columns: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:
+    """The kept rows of an array that has a row for each column. Transposing in blocks keeps within the CPU's cache."""
+    rows = np.empty(columns.shape[::-1], columns.dtype)
+    for start in range(0, len(columns), 64):
+        rows[:, start : start + 64] = columns[start : start + 64].T
+    return rows if kept.all() else rows[kept]
 
 
 def _category_text(chunk: Distinct) -> pa.Array:
