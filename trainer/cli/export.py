@@ -20,6 +20,9 @@ def run_export(arguments: Arguments) -> int:
     kind = str(arguments.take("format", out.suffix[1:] if out and out.suffix[1:] in FORMATS else FORMATS[0]))
     if kind not in (known := FORMATS + FOLDER_FORMATS):
         raise Refused(f"format={kind}: expected {', '.join(known)}. {suggest(kind, known)}")
+    raw = arguments.take_checked("raw", bool, False)
+    if raw and kind != "onnx":
+        raise Refused("raw=true puts the preprocessing into the graph, which takes format=onnx.")
     if kind == "onnx":
         require("format=onnx", "onnx", "onnxscript")
     arguments.overrides.insert(0, Override("runner.device", "cpu"))
@@ -43,6 +46,6 @@ def run_export(arguments: Arguments) -> int:
     inputs = [*(run / name for name in OWN_FILES), *(path for path in data.path or () if path.is_file())]
     for written in (out, out.with_suffix(".json")):
         refuse_to_replace(written, inputs)
-    export(trained, kind, out)
+    export(trained, kind, out, raw)
     print(f"Wrote {harmless(out)} and {harmless(out.with_suffix('.json'))}")
     return 0

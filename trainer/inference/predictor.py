@@ -25,7 +25,7 @@ from trainer.data.loading.gathered import arrange, present
 from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
 from trainer.data.readers import frames
 from trainer.data.readers.files import expand
-from trainer.data.source import Data, Inputs, Request, Source
+from trainer.data.source import Data, Inputs, Request, Source, Split
 from trainer.data.streams import collate
 from trainer.engine.build_objective import build_objective
 from trainer.engine.evaluate import Evaluator
@@ -84,9 +84,15 @@ class Predictor:
         return self.objective.runner
 
     @property
+    def encoders(self) -> list[Encoder]:
+        """Those that feed the model. Only an ensemble may have several."""
+        return [self.encoder] if self.encoder else []
+
+    @property
     def input_columns(self) -> "list[Column]":
         """The columns that a run on a table reads. Other runs have none."""
-        return getattr(self.encoder, "input_columns", [])
+        columns = [column for encoder in self.encoders for column in getattr(encoder, "input_columns", ())]
+        return list({column.name: column for column in columns}.values())
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
@@ -135,7 +141,7 @@ class Predictor:
         elif isinstance(inputs, Dataset):
             source, request = self.source()
             yield from map(_piece, source.from_dataset(inputs, self.schema, request, self.runner.dtype))
-        elif self.encoder and self.encoder.kind == "documents" and _is_list_of(str, inputs):
+        elif self.encoder and self.encoder.kind in ("documents", "terms") and _is_list_of(str, inputs):
             for start in range(0, len(inputs), _TEXTS_AT_ONCE):
                 texts = inputs[start : start + _TEXTS_AT_ONCE]
                 yield replace(_piece(self.encode([text.strip() for text in texts])), beside={"text": texts})
@@ -212,6 +218,11 @@ class Predictor:
         micro = self.config.train.micro_batch_size
         phases: list[str | None] = [*self.config.optim.phases] or [None]
         return Evaluator(self.objective, loader, phases, micro if isinstance(micro, int) else None)
+
+    def labelled(self, paths: Sequence[Path]) -> Split:
+        """Other files with targets, read as the training data was."""
+        source, request = self.source()
+        return source.labelled(paths, self.schema, self.encoder, request)
 
     def training_data(self, check: bool = True) -> Data:
         """The data that the run was trained on, which must be unchanged for the splits to hold."""
