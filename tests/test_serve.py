@@ -14,9 +14,12 @@ import pandas as pd
 import psutil
 import pytest
 import samples
+import tiny_language_models
 from harness import wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
+import trainer
 
 TABLE = "config=table data.path=t.csv data.target=outcome train.steps=12"
 GATED = """
@@ -208,3 +211,26 @@ def test_a_series_comes_as_its_history(cli):
     for body in (rows, Path("s.csv").read_bytes()):
         assert_same(server.predict(body), written)
     assert "load" in server.refusal([*rows, rows[0] | {"load": "much"}])
+
+
+def test_prompts_are_answered_by_the_server_by_python_and_in_the_report_as_by_the_command(cli):
+    Path("book.txt").write_text("so fine, and then so grim.\n" * 50)
+    cli.fit(
+        "run", "config=text data.path=book.txt data.context=8 model.width=8 model.depth=1 model.heads=1 train.steps=2"
+    )
+    written, server = cli("predict run prompt=so length=9 seed=4").out, Server(cli, "run max_length=20")
+    assert server.predict([{"prompt": "so", "length": 9, "seed": 4}]) == [{"prompt": "so", "prediction": written[:-1]}]
+    assert len(server.predict(b"so", "text/plain")[0]["prediction"]) == 22
+    assert "max_length" in server.refusal([{"prompt": "so", "length": 11}] * 2)
+    assert "temperature" in server.refusal([{"prompt": "so", "temperature": -1}]) and "prompt" in server.refusal([{}])
+
+    tiny_language_models.make_model("tiny")
+    tiny_language_models.write_lines("chats.jsonl", [{"messages": chat} for chat in tiny_language_models.chats(20)])
+    cli.fit("chat", "config=finetune_chat data.path=chats.jsonl model.name=tiny lora.rank=0 train.steps=2")
+    question = "what is snow?"
+    served = Server(cli, "chat").predict([{"messages": tiny_language_models.turns(question)}, question])
+    assert [row["prediction"] for row in served] == trainer.load("chat").predict([question]) * 2
+    for run in ("run", "chat"):
+        cli(f"report {run}")
+        page = Path(run, "report.html").read_text()
+        assert "<dt>actual</dt>" in page and "Left out" not in page, page.partition("Left out")[2][:2000]

@@ -14,7 +14,8 @@ from trainer.config.settings import Config
 from trainer.config.validate import validate
 from trainer.data.readers.frames import is_frame
 from trainer.errors import Refused
-from trainer.inference import predictor
+from trainer.inference.predictor import Predictor
+from trainer.inference.runs import open_run
 from trainer.launch.fit import fit as fit_config
 from trainer.launch.mirror import Mirror
 from trainer.remote.copies import fetch
@@ -59,11 +60,9 @@ def fit(
         raise KeyboardInterrupt from None
 
 
-def load(
-    run: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "final", **keys: Any
-) -> predictor.Predictor:
+def load(run: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "final", **keys: Any) -> Predictor:
     """A run's model with its preprocessing, on the CPU unless `runner.device` is given."""
-    return predictor.load(fetch(urls.to_path(run)), checkpoint, _Call(None, overrides, keys).overrides())
+    return open_run(fetch(urls.to_path(run)), checkpoint, _Call(None, overrides, keys).overrides())
 
 
 @dataclass

@@ -5,6 +5,7 @@ from trainer.cli.arguments import Arguments
 from trainer.cli.saved_run import load_run, output_path, refuse_to_replace
 from trainer.config.overrides import Override, escape
 from trainer.report.terminal import Terminal, metrics_table
+from trainer.store.folder import is_ensemble
 from trainer.store.result import finite_or_null
 
 
@@ -19,7 +20,7 @@ def run_eval(arguments: Arguments) -> int:
         with trained.runner.tuned():
             scores = score(trained, [override.key for override in arguments.overrides])
         terminal.console.print(
-            f"The checkpoint at step {scores.step:,}:",
+            "The ensemble:" if is_ensemble(arguments.paths[0]) else f"The checkpoint at step {scores.step:,}:",
             metrics_table(scores.metrics, scores.baseline, scores.baseline_name),
         )
     if out:

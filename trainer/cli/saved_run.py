@@ -1,4 +1,4 @@
-"""What `eval`, `predict` and `export` share: opening a run, and an `out=` that replaces nothing it should not."""
+"""What the verbs that use a model share: opening a run, and an `out=` that replaces nothing it should not."""
 
 import os
 from collections.abc import Sequence
@@ -31,9 +31,9 @@ def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[s
             command = f"trainer {arguments.verb}"
             raise Refused(f"`{command}` does not take {override.key}. See `{command} --help`.")
     with importing():
-        from trainer.inference.predictor import load
+        from trainer.inference.runs import open_run
 
-    return load(arguments.paths[0], checkpoint, [Override("runner.device", "auto"), *arguments.overrides], terminal)
+    return open_run(arguments.paths[0], checkpoint, [Override("runner.device", "auto"), *arguments.overrides], terminal)
 
 
 def output_path(arguments: Arguments, suffixes: Sequence[str]) -> Path | None:

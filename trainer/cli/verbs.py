@@ -35,10 +35,11 @@ VERBS = {
     ),
     "export": Verb(
         "export",
-        "RUN format=safetensors|pt2|onnx|huggingface|peft out=PATH",
+        "RUN format=safetensors|pt2|onnx|huggingface|peft [raw=true] out=PATH",
         "Write a model that loads without this package.",
-        "checkpoint out format",
+        "checkpoint out format raw",
     ),
+    "ensemble": Verb("ensemble", "RUN_OR_SWEEP ... out=DIR", "Average runs, chosen on validation data.", "out"),
     "serve": Verb(
         "serve",
         "RUN [port=8000] [host=127.0.0.1]",

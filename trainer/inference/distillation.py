@@ -12,7 +12,8 @@ from trainer.config.coerce import Within
 from trainer.config.settings import Positive
 from trainer.data.batch import Batch
 from trainer.errors import Refused
-from trainer.inference.predictor import Predictor, load
+from trainer.inference.predictor import Predictor
+from trainer.inference.runs import open_run
 from trainer.tasks.classification import Classification
 from trainer.tasks.terms import Count
 
@@ -64,4 +65,4 @@ class Distillation(Classification):
 
     @cached_property
     def _teacher(self) -> Predictor:
-        return load(self.teacher)
+        return open_run(self.teacher)

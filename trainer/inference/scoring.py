@@ -22,10 +22,10 @@ class Scored:
 def score(trained: Predictor, changed_keys: Collection[str]) -> Scored:
     """Test data with a path of its own is read alone. A held-out split needs the data that it was held out of."""
     config = trained.config
-    source, request = trained.source()
+    source, _ = trained.source()
     if config.data.test_path and (source.reads_paths or "data.test_path" in changed_keys):
         paths = expand(config.data.test_path, "data.test_path")
-        data = Data(trained.schema, {"test": source.labelled(paths, trained.schema, trained.encoder, request)}, {})
+        data = Data(trained.schema, {"test": trained.labelled(paths)}, {})
     elif reading := [key for key in changed_keys if _says_how_to_read(key)]:
         raise Refused(f"{reading[0]} says how to read another file, and none is given: trainer eval RUN FILE.")
     else:

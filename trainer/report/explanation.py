@@ -11,10 +11,13 @@ from trainer.data.source import Data
 from trainer.errors import explain
 from trainer.inference import permutation
 from trainer.inference.diagnosis import Diagnosis, can_diagnose, diagnose, held_out_split
+from trainer.inference.generation import generates
 from trainer.inference.originals import originals
-from trainer.inference.predictor import Predictor, load
+from trainer.inference.predictor import Predictor
+from trainer.inference.runs import open_run
 from trainer.report import classes
 from trainer.report.forecasts import forecasts
+from trainer.report.generations import generations
 from trainer.report.mistakes import worst_mistakes
 from trainer.report.plots import Section
 from trainer.tasks.classification import Classification
@@ -28,7 +31,7 @@ def explanation(run: Path, overrides: Sequence[Override]) -> list[Section]:
     """As many sections as can be made. The rest of the page stands without them."""
     sections = []
     try:
-        trained = load(run, overrides=overrides)
+        trained = open_run(run, overrides=overrides)
         with trained.runner.tuned():
             for section in _sections(trained):
                 sections.append(section)
@@ -42,6 +45,9 @@ def _sections(trained: Predictor) -> Iterator[Section]:
         return
     data = trained.training_data()
     if not (split := held_out_split(data)):
+        return
+    if generates(trained):
+        yield generations(trained, data, split)
         return
     latest = "test" if "test" in data.splits else split
     if isinstance(windows := data.splits[latest], WindowSplit):

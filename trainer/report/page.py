@@ -6,11 +6,13 @@ from pathlib import Path
 
 import jinja2
 
+from trainer import disk
 from trainer.config.overrides import Override
 from trainer.report.importance import importance
 from trainer.report.plots import Section
 from trainer.report.summary import Summary, differing_keys, table_rows
-from trainer.report.text import by_split, duration, value
+from trainer.report.text import by_split, duration, number, value
+from trainer.store.folder import ENSEMBLE_FILE, is_ensemble
 from trainer.store.metrics_log import MetricsLog
 from trainer.store.result import higher_is_better
 
@@ -30,6 +32,13 @@ def about_one(run: Summary, overrides: Sequence[Override]) -> list[Section]:
     best = f" The best checkpoint is step {result.best_step:,}." if result.best_step else ""
     text = f"{result.status.replace('_', ' ').capitalize()} at step {result.steps:,} after {duration(result.seconds)}."
     scores = by_split(result.metrics, result.baseline, result.baseline_name)
+
+    if is_ensemble(run.path):
+        members = disk.read_json(run.path / ENSEMBLE_FILE)["members"]
+        weights = Section(
+            "Members", rows=[{"run": member["run"], "weight": number(member["weight"])} for member in members]
+        )
+        return [Section("", f"An ensemble of {len(members)} runs.", scores), *explanation(run.path, overrides), weights]
 
     curves, series = Section("Curves"), _series(run.path)
     for name in dict.fromkeys(map(_quantity, series)):

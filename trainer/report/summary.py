@@ -10,7 +10,7 @@ from trainer.config.draft import flatten
 from trainer.config.files import read_quickly
 from trainer.config.options import class_path
 from trainer.report.text import duration, number, value
-from trainer.store.folder import is_sweep
+from trainer.store.folder import is_ensemble, is_sweep
 from trainer.store.result import Result
 
 
@@ -55,7 +55,7 @@ def table_rows(runs: Sequence[Summary]) -> list[dict[str, str]]:
     return [
         {
             "run": run.name,
-            "status": run.result.status if run.config else f"sweep, {run.result.status}",
+            "status": _status(run),
             "steps": number(run.result.steps or None),
             "time": duration(run.result.seconds),
             **{key: value(run.config[key]) if key in run.config else "" for key in keys},
@@ -63,6 +63,12 @@ def table_rows(runs: Sequence[Summary]) -> list[dict[str, str]]:
         }
         for run in runs
     ]
+
+
+def _status(run: Summary) -> str:
+    if is_ensemble(run.path):
+        return "ensemble"
+    return run.result.status if run.config else f"sweep, {run.result.status}"
 
 
 def _config(path: Path) -> dict[str, Any]:

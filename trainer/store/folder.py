@@ -29,8 +29,17 @@ if TYPE_CHECKING:
 FORMAT = 3
 RUNS = Path("runs")
 SWEEP_FILE = "sweep.json"
+ENSEMBLE_FILE = "ensemble.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "result.json", "checkpoints", "base.safetensors", "trials", SWEEP_FILE)
-OWN_FILES = (*_CONTENTS, "run.json", "preprocessing.json", "rows.safetensors", "earlier_rows.safetensors")
+OWN_FILES = (
+    *_CONTENTS,
+    ENSEMBLE_FILE,
+    "members",
+    "run.json",
+    "preprocessing.json",
+    "rows.safetensors",
+    "earlier_rows.safetensors",
+)
 
 
 @dataclass
@@ -186,6 +195,8 @@ def new_folder(name: str) -> Path:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Hold the folder against other jobs. The system lets go when the process ends, however it ends."""
+    if is_ensemble(path):
+        raise Refused(f"{path} holds an ensemble, which cannot be trained. Train its runs, and combine them again.")
     lock = FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -199,6 +210,10 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_ensemble(path: Path) -> bool:
+    return (path / ENSEMBLE_FILE).is_file()
 
 
 def is_sweep(path: Path) -> bool:

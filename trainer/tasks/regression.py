@@ -123,7 +123,7 @@ class Regression(Task):
             columns = self._by_value(wide(output)).unbind(-1)
             return dict(zip(names, (self._bounded(self._in_units(column)) for column in columns), strict=True))
         shape = [-1 if size is None else size for size in self.schema.target.shape]
-        return {"prediction": self._expected(self._in_units(wide(output).reshape(len(output), *shape)))}
+        return {"prediction": self._expected(self._in_units(wide(output).reshape(output.shape[0], *shape)))}
 
     def output_meaning(self) -> dict[str, Any]:
         assert self.schema.target and self.criterion

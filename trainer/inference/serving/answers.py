@@ -8,9 +8,11 @@ from typing import Any
 from trainer.data.encoders.images import ImageEncoder
 from trainer.data.encoders.series import SeriesEncoder
 from trainer.data.encoders.table import TableEncoder
+from trainer.data.encoders.terms import TermEncoder
 from trainer.data.encoders.text import DocumentEncoder
 from trainer.data.readers.table.cells import as_text
 from trainer.errors import Refused
+from trainer.inference.generation import generates
 from trainer.inference.predictor import Predictor
 from trainer.inference.serving.batching import Answer, Body
 from trainer.inference.serving.handlers import (
@@ -24,6 +26,7 @@ from trainer.inference.serving.handlers import (
     TableHandler,
 )
 from trainer.inference.serving.limits import BadRequest, Limits
+from trainer.inference.serving.prompts import PromptHandler
 
 # What clients send unasked, whatever the body is.
 _VAGUE_TYPES = ("", "application/x-www-form-urlencoded", "application/octet-stream", "text/plain")
@@ -87,13 +90,15 @@ class Answerer:
 
 def _handler_for(trained: Predictor, limits: Limits) -> Handler:
     encoder = trained.encoder
+    if generates(trained):
+        return PromptHandler(trained, limits)
     if isinstance(encoder, TableEncoder):
         return TableHandler(trained, limits, trained.input_columns, encoder.identifiers)
     if isinstance(encoder, SeriesEncoder):
         return SeriesHandler(trained, limits, encoder.columns)
     if isinstance(encoder, ImageEncoder):
         return ImageHandler(trained, limits)
-    if isinstance(encoder, DocumentEncoder):
+    if isinstance(encoder, DocumentEncoder | TermEncoder):
         return DocumentHandler(trained, limits, encoder.column)
     return ArrayHandler(trained, limits)
 
