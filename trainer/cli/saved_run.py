@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from trainer import urls
 from trainer.cli.arguments import Arguments, importing
+from trainer.config.fields import Trait, keys_with
 from trainer.config.overrides import Override
+from trainer.config.settings import Config
 from trainer.errors import Refused
 from trainer.report.terminal import Terminal
 from trainer.store.folder import OWN_FILES
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from trainer.inference.predictor import Predictor
 
 # How to run and how to read new files. Anything else would describe a model other than the one that was trained.
-_RUNNING = "runner.* run.code trust task.metrics data.batch_size data.workers data.memory_limit".split()
+_RUNNING = ["runner.*", "run.code", "trust", "task.metrics", *keys_with(Config, Trait.LOADING)]
 _READING = "input target column labels missing header names separator encoding sheet decimal dates".split()
 SETTABLE = [*_RUNNING, *(f"data.{key}" for key in ("test", "test.*", "test_path", *_READING))]
 
