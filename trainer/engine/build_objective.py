@@ -23,6 +23,7 @@ from trainer.errors import Refused
 from trainer.models.adapters import add_adapters
 from trainer.models.pretrained import Pin
 from trainer.optim.groups import NamedParameters, freeze
+from trainer.runner.host import return_freed_memory
 from trainer.runner.recompute import recompute_activations
 from trainer.runner.runner import Runner
 from trainer.runner.strategies.auto import wants_sharding
@@ -96,6 +97,7 @@ def _build_and_try(
 
     objective = make()
     if wants_sharding(runner, objective, memory):
+        return_freed_memory()
         # There is no room for a copy, so the first one is the throwaway, and the seed gives the same again.
         dry_run = _dry_run(Trier(objective, config, loader), shards=True, is_resumed=is_resumed)
         del objective

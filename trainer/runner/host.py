@@ -41,10 +41,20 @@ def keeping_generators() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def return_freed_memory() -> None:
+    """For a sharded run. Its gathers would leave the heap full of holes, several times the size of what it keeps."""
+    _set_malloc_thresholds(mapped_from=2 << 20, trimmed_from=32 << 20)
+
+
 def _keep_freed_memory() -> None:
     """By default glibc hands each step's large blocks back to the kernel, and faults them in again on the next."""
+    _set_malloc_thresholds(mapped_from=32 << 20, trimmed_from=256 << 20)
+
+
+def _set_malloc_thresholds(mapped_from: int, trimmed_from: int) -> None:
+    """The size from which a block is mapped on its own, and that of free memory from which the heap shrinks."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, mapped_from)
+        libc.mallopt(trim_threshold, trimmed_from)
