@@ -2,13 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
+
+import torch
 
 from trainer.config.fields import Trait
 from trainer.config.settings import has_trait
 from trainer.data.readers.files import expand
 from trainer.data.source import Data
+from trainer.engine.auto_precision import has_bf16
 from trainer.errors import Refused
 from trainer.inference.predictor import Predictor
+from trainer.store.folder import RunFolder
 
 
 @dataclass
@@ -17,6 +22,17 @@ class Scored:
     metrics: dict[str, float]
     baseline: dict[str, float]
     baseline_name: str
+
+
+def use_recorded_precision(trained: Predictor, run: Path) -> None:
+    """Take the 16 bits that the run trained in if this device has them, so that the scores are the run's own."""
+    recorded, device = RunFolder(run).record().choices["precision"], trained.runner.device
+    if device.type == "cuda":
+        has_them = recorded == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_them = recorded == "bf16" and device.type == "cpu" and has_bf16()
+    if has_them and recorded in ("bf16", "fp16"):
+        trained.runner.set_precision(recorded)
 
 
 def score(trained: Predictor, changed_keys: Collection[str]) -> Scored:
