@@ -6,6 +6,8 @@ import pytest
 from harness import assert_close_runs, assert_equal_runs
 from sklearn.metrics import mean_pinball_loss
 
+import trainer
+
 BOTH = "task.quantiles=[0.9,0.1]"
 
 
@@ -51,6 +53,8 @@ def test_a_forecasts_intervals_cover_their_share_and_widen_with_the_horizon(cli)
     cli("predict run walks.csv out=p.csv")
     table = pd.read_csv("p.csv")
     assert 0.75 < covered(table, walks[:, 42:].ravel()) < 0.85
+    scored, final = (trainer.load("run", checkpoint=name).task.intervals.stretch for name in ("best", "final"))
+    assert scored != final  # the test split has had its say
     width = (table["prediction_q0.9"] - table["prediction_q0.1"]).to_numpy().reshape(600, 6)
     assert np.median(width[:, 5] / width[:, 0]) == pytest.approx(6**0.5, rel=0.25)
 

@@ -46,7 +46,8 @@ def _one_series_at_a_time(encoder: "SeriesEncoder", samples: int) -> Values:
     return {
         "data.batch_size": _power_of_two(samples / 10, 16, 128),
         "train.steps": steps,
-        "train.eval_every": math.ceil(steps / 3),
+        # While the rate is high, a checkpoint can win on a short validation split by luck.
+        "train.eval_every": math.ceil(0.7 * steps),
         "Hybrid.learning": round(evidence / (evidence + 100**2), 3),
         "optim.lr": 3e-3,
     }

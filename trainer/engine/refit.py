@@ -27,7 +27,9 @@ class _Progress(Observer):
         self.observer.preparing("Refitting on all the data", step, self.steps)
 
 
-def refit(scored: TrainState, folder: Path, observer: Observer, stop: StopRequest, began: float) -> bool:
+def refit(
+    scored: TrainState, test_rows: list[Any], folder: Path, observer: Observer, stop: StopRequest, began: float
+) -> bool:
     """Train new weights for as many epochs as the best checkpoint had, and store them beside it.
 
     Returns False if it was paused. It has checkpoints of its own meanwhile, from which a resumed run goes on.
@@ -41,19 +43,24 @@ def refit(scored: TrainState, folder: Path, observer: Observer, stop: StopReques
     steps = math.ceil(best_step * (everything.size or 1) / (data.splits["train"].size or 1))
     scratch = checkpoints.folder / f".refit-{best_step:08d}"
     with group.sharing_errors():
-        parts = Checkpoints(scratch).load_newest(observer.notice) if group.is_leader else None
+        stored = Checkpoints(scratch).load_newest(observer.notice) if group.is_leader else None
     data = replace(data, splits={"train": everything})
     config = _without_validation(scored, steps)
-    state = build(config, data, scored.runner, Observer(), group.broadcast(parts))
+    state = build(config, data, scored.runner, Observer(), group.broadcast(stored))
     with group.sharing_errors():
         if group.is_leader:
             scratch.mkdir(exist_ok=True)
             MetricsLog(scratch).rewind(state.progress.log_length)
     if Loop(state, scratch, _Progress(observer, steps), stop, began).run() == "paused":
         return False
+    for rows in test_rows:  # The new weights get no score, so they may be calibrated on the latest errors too.
+        scored.task.calibrate(rows, share=0.5)
     with group.sharing_errors():
         if group.is_leader:
-            checkpoints.save_refit(best_step, Checkpoints(scratch).scored_weights(state.progress.step))
+            parts = Checkpoints(scratch).load_scored(state.progress.step)
+            calibration = dict(scored.task.named_buffers()).keys() & scored.objective.task_tensors.state_dict().keys()
+            task = parts.get("task_tensors", {}) | {name: scored.task.get_buffer(name) for name in calibration}
+            checkpoints.save_refit(best_step, {"model": parts["model"], "task_tensors": task})
             for unneeded in checkpoints.folder.glob(".refit-*"):
                 shutil.rmtree(unneeded)
     return True

@@ -264,9 +264,7 @@ def load(
     expose_user_code(config)
     schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config.runner), Group())
     step = _pick_step(checkpoints, checkpoint)
-    parts = checkpoints.load_scored(step)
-    if checkpoint == "final":
-        parts["model"] |= checkpoints.load_refit(step)
+    parts = checkpoints.load_refit(step) if checkpoint == "final" else checkpoints.load_scored(step)
     with keeping_generators():
         objective = build_objective(config, schema, runner, LossTraits(**parts.get("traits", {})), pin=parts.get("pin"))
         load_scored(objective, parts)

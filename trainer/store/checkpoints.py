@@ -151,18 +151,24 @@ class Checkpoints:
         """The weights that were trained on all the data, once this step had scored best."""
         return self.folder / f"refit-{step:08d}.safetensors"
 
-    def save_refit(self, step: int, weights: dict[str, Any]) -> None:
+    def save_refit(self, step: int, parts: Parts) -> None:
+        tensors = {f"{part}.{name}": value for part, values in parts.items() for name, value in values.items()}
         for earlier in self.folder.glob("refit-*.safetensors"):
             earlier.unlink()
         with disk.replacing(self.refit_path(step)) as temporary:
-            tensor_files.write(temporary, weights)
+            tensor_files.write(temporary, tensors)
 
-    def load_refit(self, step: int) -> dict[str, Tensor]:
-        """Empty if the run was not refitted."""
+    def load_refit(self, step: int) -> Parts:
+        """The scored parts, with the tensors of the refit in place of their own, if the run has one."""
+        parts = self.load_scored(step)
         try:
-            return load_file(self.refit_path(step)) if self.refit_path(step).exists() else {}
+            tensors = load_file(self.refit_path(step)) if self.refit_path(step).exists() else {}
         except (OSError, SafetensorError) as error:
             raise Damaged(f"{self.refit_path(step)} is damaged: {error}. Delete it and resume the run.") from None
+        for key, tensor in tensors.items():
+            part, _, name = key.partition(".")
+            parts.setdefault(part, {})[name] = tensor
+        return parts
 
     def load_newest(self, notice: Callable[[str], None]) -> Stored | None:
         """The newest checkpoint that is whole; None if there never was one. Damaged ones are set aside, not deleted."""
