@@ -150,7 +150,7 @@ class ExponentialSmoothers(nn.Module):
         variances = (errors.square_() * weights[:, None]).sum(2) / (count + TINY) + TINY
         # The likelihood, tempered: a mixture of the good smoothers forecasts better than the best one alone.
         scores = -0.35 * count * (variances / variances.amin(1, keepdim=True)).log()
-        scores = scores - self.trend_terms * 8 / (count + 1)  # a few values show a trend by chance
+        scores = scores - self.trend_terms * 40 / (count + 1) ** 1.5  # a few values show a trend by chance
         return Smoothed(values[:, -1:, None] + forecasts.flatten(1, 2), scores, variances)
 
 
