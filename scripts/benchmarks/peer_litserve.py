@@ -17,6 +17,7 @@ class Run(litserve.LitAPI):
 
         torch.set_num_threads(1)
         self.trained = trainer.load(sys.argv[1])
+        self.trained.speed_up()
 
     def decode_request(self, request):
         return base64.b64decode(request["image"]) if "image" in request else request
