@@ -260,7 +260,7 @@ def load(
     here = {"runner.device": "cpu", "runner.replicas": 1, "runner.compile": False}
     config = folder.open_config([*(Override(key, value) for key, value in here.items()), *overrides])
     if config.runner.precision != "fp64" and not any(override.key == "runner.precision" for override in overrides):
-        config = replace(config, runner=replace(config.runner, precision="auto"))
+        config = replace(config, runner=replace(config.runner, precision="fp32"))  # 16 bits would round
     expose_user_code(config)
     schema, runner = Schema.from_json(folder.record().schema), Runner(choose(config.runner), Group())
     step = _pick_step(checkpoints, checkpoint)
