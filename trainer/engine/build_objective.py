@@ -26,7 +26,7 @@ from trainer.optim.groups import NamedParameters, freeze
 from trainer.runner.host import return_freed_memory
 from trainer.runner.recompute import recompute_activations
 from trainer.runner.runner import Runner
-from trainer.runner.strategies.auto import wants_sharding
+from trainer.runner.strategies.auto import training_bytes, wants_sharding
 from trainer.schema import Schema
 from trainer.seeding import derive, seed_everything
 from trainer.store.checkpoints import Stored
@@ -97,7 +97,7 @@ def _build_and_try(
 
     objective = make()
     if wants_sharding(runner, objective, memory):
-        return_freed_memory()
+        return_freed_memory(training_bytes(objective))
         # There is no room for a copy, so the first one is the throwaway, and the seed gives the same again.
         dry_run = _dry_run(Trier(objective, config, loader), shards=True, is_resumed=is_resumed)
         del objective

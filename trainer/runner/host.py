@@ -41,9 +41,13 @@ def keeping_generators() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def return_freed_memory() -> None:
-    """For a sharded run. Its gathers would leave the heap full of holes, several times the size of what it keeps."""
-    _set_malloc_thresholds(mapped_from=2 << 20, trimmed_from=32 << 20)
+def return_freed_memory(state_bytes: int) -> None:
+    """For a sharded run, whose gathers leave holes in the heap that add up to about the size of its whole state.
+
+    Mapping each tensor on its own avoids them, at the price of page faults, which a small state is not worth.
+    """
+    if state_bytes > 1 << 30:
+        _set_malloc_thresholds(mapped_from=2 << 20, trimmed_from=32 << 20)
 
 
 def _keep_freed_memory() -> None:
