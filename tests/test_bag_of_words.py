@@ -1,6 +1,7 @@
 """config=text on labelled documents, against scikit-learn's TF-IDF with logistic regression."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from harness import ROOT, assert_equal_runs
 from samples import read_csv, write_csv, write_documents
@@ -8,6 +9,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
+import trainer
 from trainer.data.encoders.terms import TermEncoder, learn_terms
 
 SMS = ROOT.parent / "shared/data/text/sms.tsv"
@@ -75,3 +77,16 @@ def test_scripts_without_spaces_and_other_spellings_give_the_same_terms():
     assert {"很", "很 好", "café", "नमस्ते"} <= set(encoder.terms)
     terms, weights = encoder.encode(["CAFE\N{COMBINING ACUTE ACCENT}", "café", "unknown"]).values()
     assert terms.values[0].tolist() == terms.values[1].tolist() and weights.values.sum(1).tolist() == [1, 1, 0]
+
+
+def test_the_onnx_graph_gives_the_same_scores(cli):
+    write_documents("documents")
+    cli.fit("run", "config=text data.path=documents train.steps=20")
+    cli("export run out=model.onnx")
+    trained = trainer.load("run")
+    inputs = trained.encoder.encode(["so fine", "day 3 was so grim so grim"])
+    given = {"terms": inputs["terms"].values, "terms_mask": inputs["terms"].mask, "weights": inputs["weights"].values}
+    given["weights_mask"] = inputs["weights"].mask
+    session = onnxruntime.InferenceSession("model.onnx")
+    (output,) = session.run(None, {node.name: given[node.name].numpy() for node in session.get_inputs()})
+    np.testing.assert_allclose(output, trained.outputs(inputs), rtol=1e-4, atol=1e-5)
