@@ -70,7 +70,7 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(_Linears(*pair, speed) for pair in pairwise(sizes))
         with torch.no_grad():
             for parameter in self.layers[-1].parameters():
-                parameter /= 10  # so that every network starts near the mean
+                parameter.div_(10)  # so that every network starts near the mean
         self.blend = nn.Parameter(torch.zeros(len(STYLES)))
         self.log_confidence = nn.Parameter(torch.zeros(())) if is_classifier else None
 

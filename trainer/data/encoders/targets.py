@@ -68,7 +68,7 @@ def with_statistics(
         counts = np.bincount(labels, minlength=len(field.classes)) if field.classes else np.empty(0)
         return replace(field, mean=tuple((counts / max(1, len(labels))).tolist()))
     values = values.reshape(len(values), -1).astype(np.float64)
-    scale = tuple(each or 1.0 for each in values.std(0).tolist()) if standardise and not field.multi_label else ()
+    scale = tuple(spread or 1.0 for spread in values.std(0).tolist()) if standardise and not field.multi_label else ()
     return replace(field, mean=tuple(values.mean(0).tolist()), scale=scale)
 
 
