@@ -74,6 +74,14 @@ def test_every_library_predicts_what_the_command_writes(cli):
         trained.predict(frame.assign(height=["1.7", "tall", *frame["height"][2:]]))
 
 
+@pytest.mark.parametrize("trained_on", ["file", "frame"])
+def test_a_category_that_pandas_takes_for_a_blank_predicts_as_in_its_file(cli, trained_on):
+    people().replace({"città": {"None": "NA"}}).to_csv("t.csv", index=False)
+    given = {"file": "t.csv", "frame": pd.read_csv("t.csv")}
+    trained = trainer.load(trainer.fit("table", data={"path": given[trained_on], "target": "outcome"}, **SMALL).dir)
+    torch.testing.assert_close(trained(given["frame"]), trained(given["file"]))
+
+
 def test_frames_serve_for_series_and_documents_and_leave_nothing_in_the_cache(cli):
     load = pd.DataFrame(samples.write_series("s.csv"), columns=["when", "load", "shift"]).set_index("when")
     run = trainer.fit("series", data={"path": load, "target": "load"}, train={"steps": 3}, quiet=True)

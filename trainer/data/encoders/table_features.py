@@ -17,6 +17,7 @@ from trainer.data.readers.table.store import Store
 OUTLIER = 3.0  # standard deviations, past which values are squashed
 _OWN_PLACES, _SHARED_PLACES = 256, 768  # in the vector, for the commonest categories and for all the rest
 _FEWEST_PLACED_ROWS = 10  # where there are target means, a rarer value's own place would only be overfitted
+_BLANKS = ("", "na", "n/a", "nan", "null")
 _MOST_WORDS = 8_192
 _FITTED_VALUES = 4_000_000  # statistics come from an even sample of this many cells
 _DAY = 86_400
@@ -44,6 +45,7 @@ class Feature:
     weights: list[float] = field(default_factory=list)  # each word's inverse document frequency
     target_means: list[list[float]] = field(default_factory=list)  # for each part of the target, one for each value
     placed: int | None = None  # how many of `values` are one-hot too, if not all
+    blank: str | None = None  # the one of `values` that stands for a blank in any spelling, as `NA` does for pandas
     # These two only serve to tell when a new file is unlike the training rows.
     usual: list[float] = field(default_factory=list)  # the least number, the greatest, and the median size of nonzeros
     unlisted: float | None = None  # the share of rows whose category is expected not to be among `values`
@@ -67,6 +69,8 @@ class Feature:
     def ranks(self) -> dict[str, int]:
         """Each value's index. A code is also known without its leading zeros, which spreadsheets drop."""
         ranks = {value: rank for rank, value in enumerate(self.values)}
+        if self.blank is not None:
+            ranks = dict.fromkeys(_BLANKS, ranks[self.blank]) | ranks
         if self.kind == "category" and self.reader:
             return {value.lstrip("0") or "0": rank for value, rank in ranks.items() if value} | ranks
         return ranks
@@ -136,11 +140,14 @@ def _fit_category(store: Store, column: Column, sample: Rows, means: TargetMeans
     at_least = 2 if len(codes) > 200 else 1
     distinct, counts = _by_frequency(codes)
     chosen = distinct[counts >= at_least]
+    values = _keys(store, column.name, chosen)
+    blanks = [] if has_many else [value for value in values if value in _BLANKS]
     return Feature(
         column.name,
         "category",
         reader=column.reader if column.is_label else None,
-        values=_keys(store, column.name, chosen),
+        values=values,
+        blank=blanks[0] if len(blanks) == 1 else None,
         target_means=means.of_all_rows(column.name, chosen).tolist() if has_many and len(chosen) else [],
         placed=int((counts >= _FEWEST_PLACED_ROWS).sum()) if has_many else None,
         unlisted=round(1 - float(counts[counts > at_least].sum()) / len(codes), 4),
