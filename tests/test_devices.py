@@ -9,9 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from harness import ROOT, Run, assert_close_runs, assert_equal_runs
 from PIL import Image
 from pretend_gpu import pretend_gpu
+
+import trainer
 
 SHORT = "data.batch_size=10 train.steps=6"
 STACK = "config=blobs.yaml model._target_=blocks.Stack runner.precision=fp32 optim=sgd"
@@ -49,7 +52,7 @@ def images():
         folder = Path(f"photos/class{number % 2}")
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray((pixels + 100 * (number % 2)).astype(np.uint8)).save(folder / f"{number}.png")
-    return "config=images data.path=photos model.stem=4 model.channels=[8]", "photos/class0 out=out.csv"
+    return "config=images data.path=photos data.flip=true model.stem=4 model.channels=[8]", "photos/class0 out=out.csv"
 
 
 def text():
@@ -211,6 +214,22 @@ def test_a_run_in_16_bits_is_scored_so_but_predicts_in_fp32(cli):
     assert np.abs(on_gpu - predictions("runner.precision=bf16", **gpus(1))).max() > 1e-3
     cli("eval run out=scores.json", **gpus(1))
     assert json.loads(Path("scores.json").read_text())["test/loss"] == pytest.approx(run.metrics["test/loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("positions", ["rotary", "sinusoidal"])
+def test_the_transformer_keeps_exact_angles_in_bf16(cli, positions):
+    np.savez("long.npz", x=noise(20, 1024, 8), y=(noise(20, 1024) > 0).astype(np.int64))
+    work = "data.path=long.npz task=classification data.batch_size=2 train.steps=1 data.limit=2 model=transformer"
+    cli.fit("run", work, f"model.positions={positions} model.width=32 model.heads=2 model.depth=1")
+    model = trainer.load("run").model.requires_grad_(False)
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.normal_(0, 0.5)  # sharp attention, as after training
+    inputs = torch.randn(2, 1024, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = model(inputs)
+    assert (model(inputs) - rounded).norm() < 0.015 * rounded.norm()
 
 
 def test_a_run_in_fp32_is_scored_in_fp32(cli):

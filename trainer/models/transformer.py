@@ -42,16 +42,17 @@ class Transformer(nn.Module):
         """`cache` holds each block's keys and values for the steps before these, and is brought up to date."""
         states = self.embed(inputs)
         steps = torch.arange(states.shape[1], device=states.device) + (cache[0].shape[3] if cache else 0)
+        exact = torch.promote_types(states.dtype, torch.float32)  # 16 bits cannot hold an angle of many turns
         rotation = None
         if self.positions == "rotary":
-            angles = _angles(steps, self.width // self.heads).to(states.dtype).repeat(1, 2)
+            angles = _angles(steps, self.width // self.heads).to(exact).repeat(1, 2)
             signs = torch.linspace(-1, 1, angles.shape[1], device=states.device).sign()
-            rotation = angles.cos(), angles.sin() * signs
+            rotation = angles.cos().to(states.dtype), (angles.sin() * signs).to(states.dtype)
         elif self.positions == "learned":
             states = states + self.learned(steps)
         else:
-            angles = _angles(steps, self.width).to(states.dtype)
-            states = states + torch.cat([angles.sin(), angles.cos()], dim=1)
+            angles = _angles(steps, self.width).to(exact)
+            states = states + torch.cat([angles.sin(), angles.cos()], dim=1).to(states.dtype)
         states, remembered = self.dropout(states), []
         for index, block in enumerate(self.blocks):
             states, keys_and_values = block(states, mask, rotation, cache[index] if cache else None, cache is not None)

@@ -47,11 +47,11 @@ class ImageSplit(ArraySplit):
         assert epoch.schema.target
         generator = np.random.default_rng(derive(epoch.seed, "augment", epoch.number, keys.position))
         everyones_draws = generator.random((len(keys.everyones), DRAWS), np.float32)
-        draws = torch.from_numpy(everyones_draws[keys.share]).to(epoch.device, epoch.dtype)
+        draws = _sent(torch.from_numpy(everyones_draws[keys.share]).to(epoch.dtype), epoch.device)
 
         def fetch(places: Rows) -> tuple[torch.Tensor, torch.Tensor]:
             (images,), labels = self.gather(self.rows[places], epoch)
-            return images.to(epoch.device), labels.to(epoch.device)
+            return _sent(images, epoch.device), _sent(labels, epoch.device)
 
         images, labels = fetch(keys.own)
         if self.augment.mixup:
@@ -155,3 +155,10 @@ def _from_table_or_here(names: list[str], table: Path) -> list[str]:
     names = [name.replace("\\", "/") for name in names]
     is_here = os.path.exists(names[0]) and not os.path.exists(table.parent / names[0])
     return [os.path.join(Path.cwd() if is_here else table.parent, name) for name in names]
+
+
+def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on the device, without a wait for a GPU's earlier work. MPS would read it after it has been freed."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
