@@ -80,3 +80,11 @@ def test_a_profile_names_the_costly_operations_and_changes_nothing(cli):
     assert "aten::addmm" in cli.jobs[-1].out
     assert json.loads((profiled.path / "profile.json").read_text())["traceEvents"]
     assert_equal_runs(profiled, cli.fit("plain", SGD))
+
+
+def test_a_callbacks_first_rate_and_modes_stand_across_a_resume(cli):
+    options = f"{SGD} {VAL} model.dropout=0.5 schedule=linear callbacks.one._target_=methods.Rearranging"
+    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=4")
+    cli("resume paused")
+    assert_equal_runs(whole, paused)
+    assert [row["lr"] for row in whole.rows] == pytest.approx([0.5 * (1 - step / 8) for step in range(8)])

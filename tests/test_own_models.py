@@ -147,3 +147,15 @@ def test_calls_from_python_leave_the_callers_generators_and_settings_alone(cli):
 
 def test_an_optimizer_that_wants_more_than_a_step_gives_is_refused(cli):
     assert "it takes two gradients" in cli.refused("fit", OWN, "optim._target_=methods.NeedsClosure")
+
+
+@pytest.mark.parametrize("name", ["Sliced", "Particular"])
+def test_a_model_with_odd_tensors_hooks_or_demands_trains_as_by_hand(cli, name):
+    run, model = cli.fit("run", OWN, f"model._target_=methods.{name} optim=adam optim.lr=0.1"), getattr(methods, name)()
+    by_hand(model, methods.classes(), optimizer=torch.optim.Adam(model.parameters(), 0.1))
+    assert_trained_as(run, model)
+
+
+def test_replicas_agree_on_a_parameter_that_forward_writes(cli):
+    cli.fit("run", SGD, "model._target_=methods.InitialisedFromData runner.replicas=2")
+    assert Path("shift-0.json").read_text() == Path("shift-1.json").read_text()

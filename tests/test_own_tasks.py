@@ -254,3 +254,28 @@ def test_a_batch_that_only_its_collate_function_can_cut_trains_on_replicas(cli):
 def test_rounding_to_sixteen_bits_is_not_taken_for_coupling(cli):
     cli("check", SGD, PHASES, "runner.precision=bf16 train.micro_batch_size=4")
     assert "whole step" not in cli.jobs[-1].out
+
+
+def test_a_task_may_hold_a_teacher_and_the_model_whose_output_differs_in_training(cli):
+    options = "model._target_=methods.WithAuxiliary task._target_=methods.Taught train.micro_batch_size=8"
+    run = cli.fit("run", SGD, VAL, options, "train.stop_at=3")
+    cli("resume run")
+    model, teacher, (x, _) = methods.WithAuxiliary(), methods.Taught().teacher, methods.classes().tensors
+    by_hand(model, methods.classes(), lambda out, _: F.mse_loss(sum(out), teacher(x)) + model[0].weight.square().mean())
+    assert_trained_as(run, model)
+
+
+def test_a_loss_may_differentiate_the_output_by_the_input(cli):
+    options = f"{SGD} {VAL} task._target_=methods.Physics"
+    assert_close_runs(cli.fit("whole", options), cli.fit("cut", options, "train.micro_batch_size=8"))
+
+
+def test_a_phase_may_need_anothers_graph_or_begin_late(cli):
+    run = cli.fit("run", SGD, PHASES, "task._target_=methods.Penalised")
+    assert [row["train/body/loss"] > 0 for row in run.rows] == [False] * 3 + [True] * 5
+    assert run.rows[-1]["train/head/loss"] < run.rows[0]["train/head/loss"]
+
+
+def test_a_collective_in_a_loss_does_not_wait_for_a_replica_without_samples(cli):
+    options = f"{SGD} task._target_=methods.Collective data.batch_size=21"
+    assert_close_runs(cli.fit("one", options), cli.fit("two", options, "runner.replicas=2"))

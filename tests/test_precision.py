@@ -1,5 +1,6 @@
 """`runner.precision=auto` on a CPU, and the faster CPU kernels beside torch's own."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from trainer.engine.auto_precision import has_bf16
 from trainer.engine.shortcuts.cpu_kernels import fast_cpu_kernels
 from trainer.runner.choices import Choices
 from trainer.runner.group import Group
+from trainer.runner.precision import autocast_inside
 from trainer.runner.runner import Runner
 
 needs_bf16 = pytest.mark.skipif(not has_bf16(), reason="needs a processor with bf16 instructions")
@@ -120,3 +122,22 @@ def test_attention_in_bf16_has_the_gradient_of_fp32(masked):
     with kernels("bf16"):
         rounded = gradient(torch.bfloat16)
     assert (rounded - gradient(torch.float32)).norm() < 0.01 * rounded.norm()
+
+
+def test_a_models_own_fp32_block_stays_so_and_a_dataclass_is_widened():
+    @dataclasses.dataclass
+    class Output:
+        rounded: torch.Tensor
+        type_in_block: torch.dtype
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                exact = self[0](x)
+            return Output(self[0](x), exact.dtype)
+
+    model, x = Model(nn.Linear(3, 3)), torch.randn(2, 3)
+    with autocast_inside(model, x.device, torch.bfloat16):
+        output = model(x)
+    assert output.type_in_block == output.rounded.dtype == torch.float32
+    assert torch.equal(output.rounded, output.rounded.bfloat16().float())

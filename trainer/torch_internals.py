@@ -21,6 +21,7 @@ BatchNorm = _BatchNorm  # the base of every batch norm, lazy and synchronised on
 # Nested outputs of any registered type, such as those of transformers.
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
+tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
 # One call for a list of tensors.

@@ -368,3 +368,97 @@ class Pooling(Net):
 class NeedsClosure(torch.optim.SGD):
     def step(self, closure=None):
         assert closure is not None, "it takes two gradients"
+
+
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(noise(4, 6)[:, :3])
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+class InitialisedFromData(Net):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(4))
+        self.register_buffer("is_ready", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.shift.data.copy_(x.mean(0))
+            self.is_ready.fill_(True)
+        with open(f"shift-{os.environ.get('RANK')}.json", "w") as file:
+            json.dump(self.shift.tolist(), file)
+        return super().forward(x - self.shift)
+
+
+class Particular(Net):
+    """It takes only whole groups of samples, reads a hook's notes, and has a buffer that cannot be written to."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ones", torch.ones(1).expand(3))
+        self.notes = {}
+        self[0].register_forward_hook(lambda _, __, output: self.notes.update(hidden=output))
+
+    def forward(self, x):
+        return (super().forward(x) * self.ones + self.notes.pop("hidden")[:, :3]).view(-1, 11, 3).flatten(0, 1)
+
+
+class WithAuxiliary(Net):
+    def forward(self, x):
+        scores = super().forward(x)
+        return (scores, scores.tanh()) if self.training else scores
+
+
+class Taught(trainer.Task):
+    def __init__(self):
+        self.teacher = Net(hidden=[5], dropout=0.5).eval()
+
+    def forward(self, model, batch):
+        self.model = model
+        return model(batch.input)
+
+    def loss(self, output, batch):
+        scores = sum(output) if self.training else output
+        return F.mse_loss(scores, self.teacher(batch.input)) + self.model[0].weight.square().mean()
+
+
+class Physics(trainer.Task):
+    def forward(self, model, batch):
+        return model(batch.input.requires_grad_())
+
+    def loss(self, output, batch):
+        (slopes,) = torch.autograd.grad(output.sum(), batch.input, create_graph=True)
+        return {"slopes": ((slopes - 1).square().sum(), slopes.numel())}
+
+
+class Penalised(trainer.Task):
+    def compute_loss(self, model, batch):
+        features = model.backbone(batch.input)
+        if self.phase == "head":
+            (slopes,) = torch.autograd.grad(model.head(features).tanh().sum(), features, create_graph=True)
+            return slopes.square().mean()
+        return features.square().mean() if self.step >= 3 else 0.0
+
+
+class Collective(trainer.Task):
+    def loss(self, output, batch):
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(torch.ones(1))
+        return F.cross_entropy(output, batch.target)
+
+
+class Rearranging(trainer.Callback):
+    def on_start(self, run):
+        run.optimizer.param_groups[0]["lr"] = 0.5
+
+    def after_step(self, run):
+        run.task.eval().train()
+        if run.step == 2:
+            run.model[2].eval()  # the dropout
+
+    def after_evaluation(self, run, metrics):
+        assert run.task.training and run.model[2].training == (run.step < 2)

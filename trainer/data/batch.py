@@ -69,6 +69,14 @@ class Batch:
         except Refused:
             return self
 
+    def has_rows(self) -> bool:
+        """False for a batch that only its own collate function can cut, such as one of graphs."""
+        try:
+            self.rows(1, self.size)
+        except Refused:
+            return False
+        return True
+
     def split(self, size: int | None) -> "list[Batch]":
         """Parts of at most `size` samples; none for an empty batch."""
         size = size or self.size or 1

@@ -16,6 +16,7 @@ from trainer.engine.call_pattern import find_call_pattern
 from trainer.engine.dry_run import DryRun, Trier
 from trainer.engine.fine_tuning import set_base_is_pinned
 from trainer.engine.loader import Loader
+from trainer.engine.modes import freeze_helpers
 from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.engine.tracing import traced
@@ -32,6 +33,7 @@ from trainer.seeding import derive, seed_everything
 from trainer.store.checkpoints import Stored
 from trainer.tasks.auto import build_task
 from trainer.tasks.language_model import LanguageModel, suited_to
+from trainer.torch_internals import has_hooks
 
 
 def build_objective(
@@ -54,6 +56,7 @@ def build_objective(
     task = suited_to(model, task, config.task)
     task.bind(schema, config.task, model)
     objective = Objective(model, task, runner, traits).to(runner.device)
+    _make_dense(objective)
     return objective.double() if runner.dtype == torch.float64 else objective
 
 
@@ -64,6 +67,13 @@ def build_model(config: ModelConfig, sizes: dict[str, object]) -> nn.Module:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # the same gradient, in the form that every optimizer and reduction takes
     return model
+
+
+def _make_dense(module: nn.Module) -> None:
+    """Copy a parameter that is a slice of something larger. Fused optimizers would update the gaps in it instead."""
+    for parameter in module.parameters():
+        if not nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided and not parameter.is_contiguous():
+            parameter.data = parameter.data.clone()  # which keeps the layout only of one that has no gaps
 
 
 def build_and_try(
@@ -92,6 +102,7 @@ def _build_and_try(
         made.context.total_steps = total_steps
         if any(nn.parameter.is_lazy(parameter) for parameter in made.parameters()):
             _size_lazy_layers(made, config, loader)
+        freeze_helpers(made.task_tensors)
         freeze(NamedParameters(made.model, made.task_tensors), config.optim)
         return made
 
@@ -105,7 +116,17 @@ def _build_and_try(
         objective = make()
     else:
         trier = Trier(make(_copy_of(objective.model, config.model)), config, loader)
-        dry_run = _dry_run(trier, shards=False, is_resumed=is_resumed)
+        try:
+            dry_run = _dry_run(trier, shards=False, is_resumed=is_resumed)
+        except Exception as failure:
+            if not _has_own_code(config):
+                raise
+            # It may work only at the real batch size, or only as its constructor made it and not as a copy.
+            try:
+                trier = Trier(make(), config, loader, at_full_size=True)
+                dry_run = _dry_run(trier, shards=False, is_resumed=is_resumed)
+            except Exception:
+                raise failure from None
         speed_up_convolutions(objective.model, trier.objective.model, trier.try_batches, config)
     recompute_activations(objective.model, config.runner.recompute)
     return objective, dry_run
@@ -114,17 +135,27 @@ def _build_and_try(
 def _dry_run(trier: Trier, shards: bool, is_resumed: bool) -> DryRun:
     objective, choices = trier.objective, trier.objective.runner.choices
     recompute_activations(objective.model, trier.config.runner.recompute)
+    phases = [phase.name for phase in trier.phases]
+    written = []
+    if choices.replicas > 1 and _has_own_code(trier.config):  # first, since an initialisation from data happens once
+        written = find_call_pattern(objective, trier.modes, trier.samples, phases, passes=1).written
     dry_run = trier.run()
     if notice := settle_precision(trier, is_resumed):
         dry_run.notices.append(notice)
     if choices.replicas > 1 and (shards or choices.strategy == "ddp" or choices.device == "cuda"):
-        phases = [phase.name for phase in trier.phases]
         dry_run.calls = find_call_pattern(objective, trier.modes, trier.samples, phases)
+    dry_run.calls.written = sorted({*written, *dry_run.calls.written})
     return dry_run
 
 
+def _has_own_code(config: Config) -> bool:
+    return not (config.model.component.is_ours and config.task.component.is_ours)
+
+
 def _copy_of(model: nn.Module, config: ModelConfig) -> nn.Module | None:
-    """None if it holds something that cannot be copied, such as a lock or a non-leaf tensor."""
+    """None if it holds something that cannot be copied, such as a lock, or a hook that may point at the original."""
+    if not config.component.is_ours and any(map(has_hooks, model.modules())):
+        return None
     # Our own models never write to a frozen weight, so a large one need not be held twice.
     frozen = [weight for weight in model.parameters() if not weight.requires_grad and config.component.is_ours]
     try:

@@ -33,7 +33,9 @@ class CallPattern:
     nests_backward: bool = False  # the backward pass starts others, as a reentrant checkpoint does
 
 
-def find_call_pattern(objective: Objective, modes: Modes, samples: Batch, phases: Iterable[str | None]) -> CallPattern:
+def find_call_pattern(
+    objective: Objective, modes: Modes, samples: Batch, phases: Iterable[str | None], passes: int = _PASSES
+) -> CallPattern:
     families = repeated_blocks(objective.model, "model.")
     blocks = {name: block for family in families for name, block in family.items()}
     norms = {name: module for name, module in objective.named_modules() if isinstance(module, BatchNorm)}
@@ -47,7 +49,7 @@ def find_call_pattern(objective: Objective, modes: Modes, samples: Batch, phases
             hooks.enter_context(module.register_forward_hook(lambda *_: watcher.leave(), always_call=True))
         for phase in phases:
             objective.context.phase = phase
-            counts = [watcher.count_calls(samples, number) for number in range(_PASSES)]
+            counts = [watcher.count_calls(samples, number) for number in range(passes)]
             called.update(*counts)
             varying |= {name for name in called if len({count[name] for count in counts}) > 1}
     # Where one block is dropped or routed past, its siblings may be too.
@@ -83,7 +85,8 @@ class _Watcher(TorchFunctionMode):
     def count_calls(self, samples: Batch, number: int) -> Counter[str]:
         """How often each module runs for two of the samples, which differ with `number`, as the draws do."""
         objective, start = self.objective, 2 * number % max(1, samples.size - 1)
-        batch = samples.rows(start, start + 2).map(Tensor.clone)
+        batch = samples.rows(start, start + 2) if samples.has_rows() else samples
+        batch = batch.map(Tensor.clone)
         seed_everything(number)
         self.calls = Counter()
         # A loss that couples samples may not take so few. The model has run by then.

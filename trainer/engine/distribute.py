@@ -45,10 +45,6 @@ def distribute(
         return Strategy(runner, objective)
     norms = _shared_norms(config, objective, calls, notice)
     # Each is imported only when it is chosen, which takes a second for fsdp.
-    if name == "ddp":
-        from trainer.runner.strategies.ddp import Ddp
-
-        return Ddp(runner, objective, norms)
     if name == "fsdp":
         from trainer.runner.strategies.fsdp import Fsdp
 
@@ -58,7 +54,14 @@ def distribute(
         strategy = Fsdp(runner, objective, norms, blocks, partial(_filler, objective, dry_run.batch))
         objective.inference = strategy.inference
         return strategy
-    return AllReduce(runner, objective, norms)
+    kind = AllReduce
+    if name == "ddp":
+        from trainer.runner.strategies.ddp import Ddp
+
+        kind = Ddp
+    replicated = kind(runner, objective, norms)
+    replicated.keep_alike(calls.written)
+    return replicated
 
 
 def _shared_norms(

@@ -1,6 +1,7 @@
 """Try a batch on a throwaway copy of the model and the task, so that what cannot work is refused before training."""
 
 import itertools
+import math
 import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -18,10 +19,10 @@ from trainer.engine.means import qualified
 from trainer.engine.modes import Modes
 from trainer.engine.objective import Objective
 from trainer.engine.tracing import MISFITS, Layer, traced
-from trainer.errors import Refused, user_frames
+from trainer.errors import Refused, abridge, user_frames
 from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer
-from trainer.optim.phases import plan_phases
+from trainer.optim.phases import PhasePlan, paused, plan_phases
 from trainer.runner.norms import tolerating_one_sample
 from trainer.schema import Members
 from trainer.tasks.language_model import refuse_unshifted_labels
@@ -49,13 +50,15 @@ class DryRun:
 class Trier:
     """`objective` is the throwaway copy. It shares its traits with the real one, and this fills them in."""
 
-    def __init__(self, objective: Objective, config: Config, loader: Loader) -> None:
+    def __init__(self, objective: Objective, config: Config, loader: Loader, at_full_size: bool = False) -> None:
         self.objective, self.task, self.traits = objective, objective.task, objective.traits
         self.config = config
         self.modes = Modes(objective)
         self.phases = plan_phases(config.optim, NamedParameters(objective.model, objective.task_tensors))
         micro = config.train.micro_batch_size
-        size = min(_TRIAL_SAMPLES, config.data.batch_size, micro if isinstance(micro, int) else _TRIAL_SAMPLES)
+        share = math.ceil(config.data.batch_size / objective.runner.choices.replicas)
+        size = share if at_full_size else min(_TRIAL_SAMPLES, config.data.batch_size)
+        size = min(size, micro) if isinstance(micro, int) else size
         self.samples = loader.first_batch("train", _CHECKED_TARGETS if config.task.loss else probes.SAMPLES)
         self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits}
         self.seen = DryRun(self.batches["train"])
@@ -66,8 +69,13 @@ class Trier:
             criterion.check_target(self.samples.target)
         refuse_unshifted_labels(self.objective.model, self.task, self.samples)
         self.try_batches()
+        if unsaved := self.task.late_tensors(self.objective.model):
+            self.seen.notices.append(
+                f"The task makes {abridge(unsaved)} only as it runs, so that is neither trained nor saved. "
+                "If it should be, make it in __init__, or in bind(schema, config, model)."
+            )
         self._try_own_optimizers()
-        self.seen.notices += probes.settle_traits(self.objective, self.config, self.samples)
+        self.seen.notices += probes.settle_traits(self.objective, self.modes, self.config, self.samples)
         return self.seen
 
     def try_batches(self) -> None:
@@ -75,7 +83,7 @@ class Trier:
         self.seen.layers.clear()
         for phase in self.phases:
             self.objective.context.phase = phase.name
-            terms = self._try_training(phase.name, phase.parameters)
+            terms = self._try_phase(phase)
             self.seen.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
             self.traits.counts_first |= UNNAMED not in terms and not all(term.counts_samples for term in terms.values())
         self.try_evaluations()
@@ -89,7 +97,28 @@ class Trier:
                 self._try_evaluation(batch)
                 self.seen.logged_names += [qualified(phase.name, name) for name, _ in context.logged]
 
-    def _try_training(self, phase: str | None, parameters: frozenset[torch.nn.Parameter]) -> Terms:
+    def _try_phase(self, phase: PhasePlan) -> Terms:
+        context = self.objective.context
+        others = [parameter for parameter in self.objective.parameters() if parameter not in phase.parameters]
+        try:
+            with paused(others if self.traits.freezes_other_phases else []):
+                terms, reached = self._try_training()
+        except Refused:
+            if not (others and self.traits.freezes_other_phases):
+                raise
+            self.traits.freezes_other_phases = False  # a gradient penalty on another network's output needs its graph
+            terms, reached = self._try_training()
+        if not reached & phase.parameters and context.total_steps:  # its loss may begin after a warm-up
+            context.step = context.total_steps - 1
+            reached = self._try_training()[1]
+            context.step = 0
+        if not reached & phase.parameters:
+            trained = f"that the phase {phase.name} trains" if phase.name else "that trains"
+            raise Refused(f"The loss does not depend on any parameter {trained}. Is the output detached, or an argmax?")
+        return terms
+
+    def _try_training(self) -> tuple[Terms, set[Tensor]]:
+        """The loss, and the parameters that its gradient reaches."""
         self.modes.train()
         self.objective.zero_grad()
         batch = self.batches["train"].map(Tensor.clone)
@@ -109,11 +138,9 @@ class Trier:
             loss = torch.stack([term.total for term in terms.values() if term.total.requires_grad] or [torch.zeros(())])
             if loss.requires_grad:
                 loss.sum().backward()
-        if not any(parameter in reached or parameter.grad is not None for parameter in parameters):
-            trained = f"that the phase {phase} trains" if phase else "that trains"
-            raise Refused(f"The loss does not depend on any parameter {trained}. Is the output detached, or an argmax?")
+        reached |= {parameter for parameter in self.objective.parameters() if parameter.grad is not None}
         self.objective.zero_grad()
-        return terms
+        return terms, reached
 
     def _try_evaluation(self, batch: Batch) -> None:
         self.objective.eval()

@@ -128,7 +128,7 @@ class Evaluator:
 
     @property
     def _gathers_outputs(self) -> bool:
-        return self.objective.traits.whole_batch and self.objective.traits.output_axes is not None
+        return self.objective.traits.whole_batch and self.objective.traits.evaluation_axes is not None
 
     def _batch_size(self) -> int:
         target, traits = self.loader.data.schema.target, self.objective.traits

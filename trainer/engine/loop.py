@@ -46,6 +46,8 @@ class Loop:
         if not self.progress.pending_row and (status := self._end()):
             return status
         self.state.modes.train()
+        for phase in self.state.phases:
+            phase.scheduler.show_base_rates()
         self._call(self.callbacks.on_start)
         try:
             status = self._finish_step(self.progress.pending_row, evaluates=True) if self.progress.pending_row else None
@@ -196,10 +198,7 @@ class Loop:
         with self.state.strategy.inference(calls_model=False):
             for method in methods:
                 method(self.view, *arguments)
-        if self.state.model.training:
-            self.state.modes.keep_exceptions()
-        else:
-            self.state.modes.train()
+        self.state.modes.follow_callbacks()
 
     def _before_update(self, phase: Phase) -> None:
         self.view.optimizer = phase.optimizer.members[0]

@@ -24,6 +24,8 @@ class LossTraits:
     whole_batch: bool = False  # it couples samples
     reads_input: bool = True  # or else a whole batch is gathered without its inputs
     output_axes: outputs.Axes | None = None  # None if the outputs of a batch's parts cannot be joined
+    evaluation_axes: outputs.Axes | None = None  # the same in eval mode, where a model may return other things
+    freezes_other_phases: bool = True  # or else a phase needs the graph through parameters that it does not train
     counts_first: bool = False  # it has several terms, whose counts a step must know before any backward pass
     ignores_weights: bool = False  # so it is called for one sample at a time
     needs_gradients: bool = False  # in evaluation too, as a gradient penalty does
@@ -37,6 +39,7 @@ class Objective(nn.Module):
     def __init__(self, model: nn.Module, task: Task, runner: Runner, traits: LossTraits) -> None:
         super().__init__()
         self.model = model
+        task.own_nothing_of(model)
         self.task_tensors = plain_view(task)  # a user's task may redefine `state_dict`, `train` or `training`
         self.runner = runner
         self.traits = traits

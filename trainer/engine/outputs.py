@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.torch_internals import tree_flatten, tree_unflatten
+from trainer.torch_internals import tree_flatten, tree_map_only, tree_unflatten
 
 # For each leaf of an output, its axis of samples. None is for what the samples share, such as a learnt temperature.
 Axes = list[int | None]
@@ -51,6 +51,11 @@ def take_row(output: Any, axes: Axes, row: int) -> Any:
     leaves, structure = tree_flatten(output)
     rows = [leaf if axis is None else leaf.narrow(axis, row, 1) for leaf, axis in zip(leaves, axes, strict=True)]
     return tree_unflatten(rows, structure)
+
+
+def as_leaves(output: Any) -> Any:
+    """A copy that is cut off from the model, and collects the loss's gradient."""
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), output)
 
 
 def _padded_alike(tensors: list[Tensor], sample_axis: int) -> list[Tensor]:

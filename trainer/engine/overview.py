@@ -49,7 +49,9 @@ def _task(state: TrainState) -> str:
     parts = [state.task.describe()]
     if isinstance(state.task.criterion, Loss):
         parts.append(state.task.criterion.name)
-    if own := sum(parameter.numel() for parameter in state.objective.task_tensors.parameters()):
+    if own := sum(
+        parameter.numel() for parameter in state.objective.task_tensors.parameters() if parameter.requires_grad
+    ):
         parts.append(f"{_plural(own, 'parameter')} of its own")
     if state.objective.traits.whole_batch:
         parts.append("computed over the whole step")

@@ -14,6 +14,7 @@ from torch import Tensor
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, map_leaves
 from trainer.engine import outputs
+from trainer.engine.modes import Modes
 from trainer.engine.objective import Objective
 from trainer.engine.snapshot import Snapshot
 from trainer.errors import Refused
@@ -34,7 +35,7 @@ _MIXES_SAMPLES = (
 )
 
 
-def settle_traits(objective: Objective, config: Config, samples: Batch) -> list[str]:
+def settle_traits(objective: Objective, modes: Modes, config: Config, samples: Batch) -> list[str]:
     """Find out how a batch may be cut and weighted, and return what the user should know.
 
     Our own tasks, losses and models are known to take any cut.
@@ -43,32 +44,41 @@ def settle_traits(objective: Objective, config: Config, samples: Batch) -> list[
     has_own_model = not config.model.component.is_ours
     objective.traits.whole_batch = config.task.whole_batch is True
     is_doubtful = has_own_loss or has_own_model or samples.weight is not None or objective.traits.whole_batch
-    if not is_doubtful or not _has_rows(samples):
+    if not is_doubtful or not samples.has_rows():
         return []
     with _unrounded(objective) as tolerance:
-        probe = _Probes(objective, samples.rows(0, SAMPLES), tolerance)
-        _settle_cut(probe, config, has_own_loss)
+        samples, traits = samples.rows(0, SAMPLES), objective.traits
+        has_outputs = not objective.calls_model_itself and not config.optim.phases
+        modes.train()
+        for module in objective.modules():  # dropout and batch statistics are not to be mistaken for coupling
+            if isinstance(module, BatchNorm) or "Drop" in type(module).__name__:
+                module.eval()
+        probe = _Probes(objective, samples, tolerance)
+        if has_outputs and (has_own_loss or traits.whole_batch or samples.weight is not None):
+            traits.output_axes = probe.joinable_axes()
+        if config.task.whole_batch == "auto" and has_own_loss:
+            traits.whole_batch = _couples_samples(probe, list(config.optim.phases))
+        if traits.whole_batch and traits.output_axes:
+            traits.reads_input = probe.loss_reads_input(traits.output_axes)
         if samples.weight is not None:
             _settle_weights(probe)
-        axes = objective.traits.output_axes
+
+        objective.eval()
+        objective.context.training = False
+        probe = _Probes(objective, samples, tolerance)
+        axes = probe.output_axes() if has_outputs else None
+        traits.evaluation_axes = axes if traits.output_axes else None
         return [_MIXES_SAMPLES] if has_own_model and axes and probe.model_mixes_samples(axes) else []
 
 
-def _settle_cut(probe: "_Probes", config: Config, has_own_loss: bool) -> None:
-    objective, traits = probe.objective, probe.objective.traits
-    if not objective.calls_model_itself and not config.optim.phases:
-        with suppress(Exception):  # a model that cannot run on so few samples has no outputs to join
-            traits.output_axes = probe.output_axes()
-    if config.task.whole_batch == "auto" and has_own_loss:
-        try:
-            if traits.output_axes:
-                traits.whole_batch = probe.loss_couples_outputs(traits.output_axes)
-            else:
-                traits.whole_batch = any(map(probe.computed_loss_couples_samples, config.optim.phases or [None]))
-        except Exception:  # it cannot even be computed on a part of the batch
-            traits.whole_batch = True
-    if traits.whole_batch and traits.output_axes:
-        traits.reads_input = probe.loss_reads_input()
+def _couples_samples(probe: "_Probes", phases: list[str]) -> bool:
+    axes = probe.objective.traits.output_axes
+    try:
+        if axes:
+            return probe.loss_couples_outputs(axes)
+        return any(map(probe.computed_loss_couples_samples, phases or [None]))
+    except Exception:  # it cannot even be computed on a part of the batch
+        return True
 
 
 def _settle_weights(probe: "_Probes") -> None:
@@ -94,18 +104,26 @@ def _unrounded(objective: Objective) -> Iterator[float]:
 
 
 class _Probes:
-    """The model is in eval mode, so that dropout and batch statistics are not mistaken for coupling."""
+    """Each experiment starts from the modes and the state that the objective has when this is built."""
 
     def __init__(self, objective: Objective, batch: Batch, tolerance: float) -> None:
         self.objective, self.batch, self.tolerance = objective, batch, tolerance
-        objective.eval()
-        objective.task_tensors.train()
-        objective.context.training = True
         self.snapshot = Snapshot(objective)
 
     def output_axes(self) -> outputs.Axes | None:
         rows = [[index % self.batch.size for index in range(size)] for size in _PIECES]
-        return outputs.find_axes(self._output(rows[0]), self._output(rows[1]), _PIECES)
+        try:
+            return outputs.find_axes(self._output(rows[0]), self._output(rows[1]), _PIECES)
+        except Exception:  # the model cannot run on so few samples
+            return None
+
+    def joinable_axes(self) -> outputs.Axes | None:
+        """None also if the loss needs the very pass that made an output, as one that differentiates it does."""
+        with suppress(Exception):
+            if axes := self.output_axes():
+                self._sums(partial(self.objective.loss, self._joined_output(axes), self.batch))
+                return axes
+        return None
 
     def model_mixes_samples(self, axes: outputs.Axes) -> bool:
         """Whether the output for one sample moves with its neighbours, as that of an RNN without `batch_first` does."""
@@ -147,9 +165,8 @@ class _Probes:
         crossed = _added([self._computed(first + other_second), self._computed(other_first + second)])
         return not self._same_means(straight, crossed)
 
-    def loss_reads_input(self) -> bool:
-        assert self.objective.traits.output_axes
-        output, batch = self._joined_output(self.objective.traits.output_axes), self.batch
+    def loss_reads_input(self, axes: outputs.Axes) -> bool:
+        output, batch = self._joined_output(axes), self.batch
         try:
             without = self._sums(lambda: self.objective.loss(output, replace(batch, input=None)))
         except Exception:
@@ -188,8 +205,7 @@ class _Probes:
 
     def _output(self, rows: Sequence[int]) -> Any:
         self._start_afresh()
-        with torch.set_grad_enabled(self.objective.traits.needs_gradients):
-            return self.objective.output(self._pick(rows))
+        return outputs.as_leaves(self.objective.output(self._pick(rows)))
 
     def _computed(self, rows: Sequence[int]) -> Sums:
         return self._sums(lambda: self.objective(self._pick(rows)))
@@ -201,15 +217,6 @@ class _Probes:
     def _start_afresh(self) -> None:
         self.snapshot.restore()
         seed_everything(0)
-
-
-def _has_rows(batch: Batch) -> bool:
-    """False for a batch that only its own collate function can cut, such as one of graphs."""
-    try:
-        batch.rows(1, batch.size)
-    except Refused:
-        return False
-    return True
 
 
 def _as_sums(terms: Terms) -> Sums:

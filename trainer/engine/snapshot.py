@@ -54,7 +54,8 @@ class Snapshot:
         for module, attributes in self.attributes:
             vars(module).update(attributes)
         for module, name, buffer, values in self.buffers:
-            buffer.detach().copy_(values)
+            if buffer.layout != torch.strided or not torch.equal(buffer, values):  # an expanded one cannot be written
+                buffer.detach().copy_(values)
             setattr(module, name, buffer)
         self.generators.load_state_dict(self.generator_states)
         if self.task_state:

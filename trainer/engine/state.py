@@ -103,6 +103,7 @@ class TrainState:
             "task": self.task if overrides(self.task, "state_dict") else None,
             "generators": OwnGenerators(self.objective),
             "parameters": self.parameters,
+            "modes": self.modes,
             "ema": self.average,
             "scaler": self.runner.scaler,
             "callbacks": self.callbacks,

@@ -12,10 +12,11 @@ from trainer.data.source import Step
 from trainer.engine import whole_batch
 from trainer.engine.inference_loop import is_out_of_memory
 from trainer.engine.means import qualified
+from trainer.engine.outputs import as_leaves
 from trainer.engine.snapshot import Snapshot
 from trainer.engine.state import TrainState
 from trainer.errors import Failed
-from trainer.optim.phases import Phase
+from trainer.optim.phases import Phase, paused
 from trainer.runner.strategies.strategy import Totals
 from trainer.seeding import derive, seed_everything
 from trainer.tasks.terms import UNNAMED, Count, Terms, nonzero
@@ -46,7 +47,7 @@ class Stepper:
             return self._update(state.phases[0], step, seed, save_requested, logs_norm)
         for phase in state.phases:
             self.context.phase = phase.name
-            with phase.others_frozen():
+            with paused(phase.others if self.traits.freezes_other_phases else []):
                 for _ in range(phase.repeat):
                     save_requested = self._update(phase, step, seed, save_requested, logs_norm)
                     seed += 1
@@ -148,11 +149,12 @@ class Stepper:
     def _count_terms(self, batches: list[Batch], seed: int) -> dict[str, float]:
         """Each term's count over the whole step, from forward passes that leave no trace."""
         snapshot, own = Snapshot(self.objective), Counter[str]()
-        with self.strategy.inference(), torch.set_grad_enabled(self.traits.needs_gradients):
+        with self.strategy.inference():  # with gradients, which a penalty may take
             for batch in batches:
                 with self.strategy.passing(batch, is_last=False):
                     terms = self.objective(batch.map(Tensor.clone))
                 own.update({name: float(term.count) for name, term in terms.items()})
+                del terms
         snapshot.restore()
         seed_everything(seed)
         return dict(sum(self.group.all_gather_object(own), Counter()))
@@ -166,11 +168,11 @@ class Stepper:
 
         runs_twice = max(step.sizes) > (self.micro_batch_size or math.inf)  # on every replica or on none
         snapshot = Snapshot(self.objective) if runs_twice else None
-        with torch.set_grad_enabled(not runs_twice):
-            outputs = [forward(batch) for batch in batches]
+        # If it is to run again, each graph is dropped at once. A forward pass may need one itself, so none is spared.
+        outputs = [as_leaves(forward(batch)) if runs_twice else forward(batch) for batch in batches]
         if snapshot:
             snapshot.restore()
-        leaves = [whole_batch.as_leaves(output) for output in outputs]
+        leaves = [as_leaves(output) for output in outputs]
         output, batch = whole_batch.gather(self.objective, leaves, batches)
 
         seed_everything(derive(self.state.config.seed, "loss", self.context.step))  # the same on every replica

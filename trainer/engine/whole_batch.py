@@ -19,7 +19,8 @@ from trainer.torch_internals import tree_flatten, tree_map_only
 def gather(objective: Objective, own_outputs: Sequence[Any], batches: Sequence[Batch]) -> tuple[Any, Batch]:
     """The output and the batch of the whole step. Gradients flow back to `own_outputs`, and no further replica's."""
     runner, traits = objective.runner, objective.traits
-    assert traits.output_axes is not None
+    axes = traits.output_axes if objective.context.training else traits.evaluation_axes
+    assert axes is not None
     if not traits.reads_input:
         batches = [Batch(None, batch.target, batch.size, batch.weight, batch.error_scales) for batch in batches]
     own = list(zip(own_outputs, batches, strict=True))
@@ -33,14 +34,8 @@ def gather(objective: Objective, own_outputs: Sequence[Any], batches: Sequence[B
     sizes = [batch.size for _, batch in pieces]
     fields = [(batch.input, batch.target, batch.weight, batch.error_scales) for _, batch in pieces]
     inputs, target, *others = concatenate(fields)
-    return outputs.join([output for output, _ in pieces], traits.output_axes, sizes), Batch(
-        inputs, target, sum(sizes), *others
-    )
-
-
-def as_leaves(output: Any) -> Any:
-    """A copy that is cut off from the model, and collects the loss's gradient."""
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), output)
+    output = outputs.join([output for output, _ in pieces], axes, sizes)
+    return output, Batch(inputs, target, sum(sizes), *others)
 
 
 def backward_from(leaves: Any, output: Any) -> None:

@@ -1,6 +1,6 @@
 """`optim.phases`: several updates on each batch, each of its own parameters by its own optimizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,17 +34,18 @@ class Phase:
     scheduler: Scheduler
     others: list[nn.Parameter]  # those that this phase leaves alone
 
-    @contextmanager
-    def others_frozen(self) -> Iterator[None]:
-        """Spare the backward pass the gradients that this phase has no use for."""
-        paused = [parameter for parameter in self.others if parameter.requires_grad]
-        for parameter in paused:
-            parameter.requires_grad = False
-        try:
-            yield
-        finally:
-            for parameter in paused:
-                parameter.requires_grad = True
+
+@contextmanager
+def paused(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Freeze these for a while, to spare the backward pass the gradients that a phase has no use for."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad = True
 
 
 def plan_phases(config: OptimConfig, named: NamedParameters) -> list[PhasePlan]:

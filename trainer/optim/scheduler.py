@@ -60,10 +60,12 @@ class Scheduler:
             factor *= (step + 1) / self.warmup
         groups = self.optimizer.param_groups
         self._adopt_changed_rates(groups)
-        self._factor, self._last_set = factor, [rate * factor for rate in self.base_rates]
-        for group, rate in zip(groups, self._last_set, strict=True):
-            group["lr"] = rate
+        self._set_rates(groups, factor)
         return self._last_set[0]
+
+    def show_base_rates(self) -> None:
+        """Put the rates that the schedule scales in the optimizer, where a callback may change them at the start."""
+        self._set_rates(self.optimizer.param_groups, 1.0)
 
     def after_step(self, ends_epoch: bool) -> None:
         pass
@@ -83,6 +85,11 @@ class Scheduler:
             self.base_rates[index] = rate
         if state:
             self.schedule.load_state_dict(state)
+
+    def _set_rates(self, groups: list[dict[str, Any]], factor: float) -> None:
+        self._factor, self._last_set = factor, [rate * factor for rate in self.base_rates]
+        for group, rate in zip(groups, self._last_set, strict=True):
+            group["lr"] = rate
 
     def _adopt_changed_rates(self, groups: list[dict[str, Any]]) -> None:
         """A rate that a callback or hook has set stands, and the schedule goes on from it."""
@@ -113,6 +120,9 @@ class TorchScheduler(Scheduler):
 
     def before_step(self, step: int, epoch: int) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
+
+    def show_base_rates(self) -> None:
+        pass
 
     def after_step(self, ends_epoch: bool) -> None:
         if not self.needs_validation and (ends_epoch or not self.by_epoch):

@@ -40,6 +40,8 @@ def encode(value: Any, name: str, tensors: dict[str, Any]) -> Any:
     if isinstance(value, Mapping):
         items = [[encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)] for key, item in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": items}
+    if isinstance(value, deque) and value.maxlen is not None:
+        return {"bounded_deque": encode([list(value), value.maxlen], name, tensors)}
     if isinstance(value, list | tuple | set | deque):
         encoded = [encode(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
         return next(({tag: encoded} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), encoded)
@@ -73,6 +75,8 @@ def decode(encoded: Any, tensors: Mapping[str, Tensor]) -> Any:
             indices, values, shape, layout = decode(content, tensors)
             coordinates = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
             return coordinates.to_sparse(layout=getattr(torch, layout))
+        case "bounded_deque":
+            return deque(*decode(content, tensors))
         case "float":
             return float(content)
         case "bytes":

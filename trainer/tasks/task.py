@@ -22,6 +22,7 @@ from trainer.tasks.losses import Loss
 from trainer.tasks.metrics import Metric
 from trainer.tasks.own_metrics import conform, own_metric
 from trainer.tasks.terms import LossValue, Term, as_terms, describe_value
+from trainer.torch_internals import plain_view
 
 
 @dataclass(slots=True)
@@ -37,6 +38,8 @@ class Context:
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Log a number, as its mean over the samples since the last row."""
+        if name in ("loss", "count", "grad_norm"):
+            raise Refused(f"self.log({name!r}, ...): the run logs its own {name}. Choose another name.")
         self.logged.append((name, value.detach().mean(dtype=torch.float32) if isinstance(value, Tensor) else value))
 
 
@@ -86,9 +89,18 @@ class Task(nn.Module):
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_tensors = isinstance(value, nn.Module | nn.Parameter)
+        if is_tensors and vars(self).get("_is_built") and not hasattr(plain_view(self), name):
+            vars(self)[name] = value  # too late for the optimizer and the checkpoint
+            return
         super().__setattr__(name, value)
         if isinstance(value, nn.Module) and hasattr(type(self), name):  # as in `self.loss = nn.MSELoss()`
             vars(self)[name] = value  # or else our method would hide it
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of the task's modules. Its own `training` follows the run."""
+        plain_view(self).train(mode)
+        return self
 
     def compute_loss(self, model: Any, batch: Batch) -> LossValue:
         """The mean loss over the batch's samples, a (sum, count) pair, or a dict of either."""
@@ -167,6 +179,21 @@ class Task(nn.Module):
                 self.loss_module = self.criterion.function.float()  # as a child, it is trained and saved
         wanted = self.default_metrics() if config.metrics is None else config.metrics
         self.metrics = dict(self._metric(chosen) for chosen in wanted if chosen != "loss")
+
+    def own_nothing_of(self, model: nn.Module) -> None:
+        """Called last, once the task is built. What it holds of the model stays the model's, to be saved once."""
+        parts = set(model.modules())
+        for name, child in list(self.named_children()):
+            if child in parts:
+                delattr(self, name)
+                vars(self)[name] = child
+        self._is_built = True
+
+    def late_tensors(self, model: nn.Module) -> list[str]:
+        """The attributes that were given modules or parameters of their own after the task was built."""
+        known = {*model.modules(), *model.parameters(), *self.modules(), *self.parameters()}
+        held = {name: value for name, value in vars(self).items() if isinstance(value, nn.Module | nn.Parameter)}
+        return [name for name, value in held.items() if value not in known]
 
     def loss_of_members(self, output: Any, batch: Batch) -> LossValue:
         """`loss`, which for an ensemble in training is the mean of each member's own."""

@@ -18,10 +18,12 @@ _POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 def speed_up_convolutions(model: nn.Module, copy: nn.Module, try_copy: Callable[[], None], config: Config) -> None:
     """`try_copy` runs batches through the throwaway `copy`, to show what the model can take."""
     pool_before_relu(model)
-    # Code that the dry run does not reach may call .view() on a weight or a gradient, as LBFGS does.
+    # Code that the dry run does not reach may call .view() on a weight or a gradient, as LBFGS does, or on
+    # features, as a term of a user's task might after a warm-up.
     optimizers = [part.target for part in components_in(config.optim)]
     takes_any_layout = all(name.startswith("torch.optim.") and "LBFGS" not in name for name in optimizers)
-    if takes_any_layout and not config.callbacks and any(isinstance(module, nn.Conv2d) for module in model.modules()):
+    is_all_tried = takes_any_layout and config.task.component.is_ours and not config.callbacks
+    if is_all_tried and any(isinstance(module, nn.Conv2d) for module in model.modules()):
         try:
             _channels_last(copy)
             try_copy()

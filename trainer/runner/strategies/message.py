@@ -14,12 +14,14 @@ class Message:
     unused everywhere is left without a gradient, as it would be on a single replica.
     """
 
-    def __init__(self, runner: Runner, module: nn.Module, parameters: list[Tensor]) -> None:
+    def __init__(self, runner: Runner, module: nn.Module, parameters: list[Tensor], written: list[str]) -> None:
         self.group, self.device = runner.group, runner.device
         is_wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in module.parameters())
         self.dtype = torch.float64 if is_wide else torch.float32
         self.parameters = parameters
         self.buffers = _saved_buffers(module)
+        for owner, _, name in (path.rpartition(".") for path in written):
+            self.buffers.append((module.get_submodule(owner), name))
         self._lay_out([])
 
     def reduce(self, totals: Totals, sizes: list[int]) -> Totals:
