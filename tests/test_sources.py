@@ -61,13 +61,14 @@ def test_every_source_resumes_equal_and_is_close_on_replicas(cli, files, source)
 @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
 def test_every_source_gives_each_sample_once_per_epoch(cli, files, source):
     cli.fit("run", source, "train.steps=1")
-    assembly = trainer.load("run").with_data()
-    split, asked = assembly.data.splits["train"], []
+    opened = trainer.load("run")
+    loader = opened.evaluator(opened.training_data()).loader
+    split, asked = loader.data.splits["train"], []
     gather, split.augments = split.gather, False
     split.gather = lambda rows, epoch: asked.extend(rows.tolist()) or gather(rows, epoch)
     for rank in range(3):
         group = type("Three", (Group,), {"rank": rank, "size": 3})()
-        list(assembly.steps("train", training=True, number=1, replicas=group, batch_size=7))
+        list(loader.steps("train", training=True, number=1, replicas=group, batch_size=7))
     assert sorted(asked) == split.rows.tolist() != asked
 
 

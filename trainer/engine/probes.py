@@ -71,7 +71,7 @@ def settle_traits(objective: Objective, modes: Modes, config: Config, samples: B
         return [_MIXES_SAMPLES] if has_own_model and axes and probe.model_mixes_samples(axes) else []
 
 
-def _couples_samples(probe: "_Probes", phases: list[str]) -> bool:
+def _couples_samples(probe: "_Probes", phases: list[str | None]) -> bool:
     axes = probe.objective.traits.output_axes
     try:
         if axes:
