@@ -100,3 +100,16 @@ def test_an_old_sweep_refuses_other_data(cli):
     x, y = np.load("blobs.npz").values()
     np.savez("blobs.npz", x=-x, y=y)
     assert "other data" in cli.refused("resume runs/sweep trust=true")
+
+
+@pytest.mark.parametrize(
+    ("values", "announced"),
+    [
+        ({"data": {"_target_": "trainer.data.custom.Custom"}}, "generator"),
+        ({"model": {"_target_": "nets.Mlp"}}, "eval mode"),
+        ({"task": {"_target_": "trainer.tasks.auto.Auto", "loss": "nets.mean_loss"}}, "whole step"),
+    ],
+)
+def test_an_old_run_with_code_of_its_own_is_told_of_the_fixes_that_may_change_it(values, announced):
+    assert [announced in notice for notice in migrate.config(values, 2).notices] == [True]
+    assert migrate.config({"model": {"_target_": "trainer.models.mlp.Mlp"}}, 2).notices == []

@@ -3,9 +3,12 @@
 import functools
 import hashlib
 import random
+from typing import Any
 
 import numpy as np
 import torch
+
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 _seeds_accelerators = True
 
@@ -38,3 +41,21 @@ def leave_accelerators_alone() -> None:
 @functools.cache
 def _has_mps() -> bool:
     return torch.backends.mps.is_available()  # starts Metal, so it is not asked on import
+
+
+def get_state(generator: Any) -> Any:
+    """The state of any of `GENERATORS`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

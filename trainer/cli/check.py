@@ -13,7 +13,7 @@ def run_check(arguments: Arguments) -> int:
         from trainer.engine.overview import facts
         from trainer.engine.prepare import load_data, with_every_default
         from trainer.engine.range_test import settle_rate
-        from trainer.engine.recipes import apply_recipe
+        from trainer.engine.recipes.rules import apply_recipe
         from trainer.runner.choices import choose
         from trainer.runner.group import Group
         from trainer.runner.runner import Runner

@@ -16,7 +16,7 @@ from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data, Request, Source
 from trainer.engine import warm_start
 from trainer.engine.events import Observer
-from trainer.engine.text_recipes import is_left_to_us
+from trainer.engine.recipes.text import is_left_to_us
 from trainer.tasks.auto import ignored_label, wanted_target
 
 

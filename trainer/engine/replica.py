@@ -15,7 +15,7 @@ from trainer.engine.events import Observer
 from trainer.engine.loop import Loop, Paused
 from trainer.engine.prepare import load_data, with_every_default
 from trainer.engine.range_test import settle_rate
-from trainer.engine.recipes import Values, apply_recipe
+from trainer.engine.recipes.rules import Values, apply_recipe
 from trainer.engine.refit import refit
 from trainer.engine.shortcuts.cpu_kernels import LEAST_PRODUCTS, fast_cpu_kernels
 from trainer.engine.state import TrainState, load_scored, receive

@@ -1,13 +1,12 @@
 """What a forward pass may change in the model and the task, kept so that a pass can be taken back."""
 
 import copy
-import random
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainer.engine.objective import Objective
+from trainer.seeding import GENERATORS, get_state, set_state
 from trainer.tasks.task import overrides
 
 
@@ -18,20 +17,19 @@ class OwnGenerators:
         self.owners = {"task": objective.task, **dict(objective.named_modules())}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: _get_state(generator) for name, generator in self._generators().items()}
+        return {name: get_state(generator) for name, generator in self._generators().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, generator in self._generators().items():
             if name in state:
-                _set_state(generator, state[name])
+                set_state(generator, state[name])
 
     def _generators(self) -> dict[str, Any]:
-        kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
         return {
             f"{prefix}.{name}": value
             for prefix, owner in self.owners.items()
             for name, value in vars(owner).items()
-            if type(value) in kinds
+            if type(value) in GENERATORS
         }
 
 
@@ -61,18 +59,3 @@ class Snapshot:
         if self.task_state:
             self.task.load_state_dict(copy.deepcopy(self.task_state))
         self.task.run_context.logged.clear()
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

@@ -113,6 +113,22 @@ def _config_from_2(config: StoredConfig) -> None:
         _series_from_2(config)
     if config.option("data") in ("data/images", "data/text"):
         config.set("data.follow_links", False)
+    if fixes := _fixes_since_2(config):
+        config.notices.append(f"This run began under an earlier release. From here on, {'; '.join(fixes)}.")
+
+
+def _fixes_since_2(config: StoredConfig) -> list[str]:
+    """The faults in training that this run may have had. Whether it did lies in code, which the config only names."""
+    is_own = {slot: "/" not in config.option(slot) and config.get(f"{slot}._target_") for slot in ("model", "task")}
+    fixes = {
+        "any generator that the dataset owns is seeded for each sample": config.option("data") == "data/custom",
+        "padding is left out of the layers": config.option("model") == "model/sequential",
+        "a layer that the constructor put in eval mode stays there": is_own["model"],
+        "a loss that is a sum or couples samples is computed over the whole step": is_own["task"]
+        or config.get("task.loss"),
+        "any parameters of the task are trained": is_own["task"],
+    }
+    return [fix for fix, may_apply in fixes.items() if may_apply]
 
 
 def _series_from_2(config: StoredConfig) -> None:

@@ -20,11 +20,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.seeding import derive
+from trainer.seeding import GENERATORS, derive, get_state, set_state
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 200  # in all, and of one list or dict, which may hold a million samples
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, logging.Logger)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _UNFORKABLE = (threading.Thread, concurrent.futures.Executor, socket.socket)
 
 
@@ -47,7 +46,7 @@ class OwnGenerators:
         self.generators = [
             part
             for part in _reachable(owner)
-            if issubclass(type(part), _GENERATORS)
+            if issubclass(type(part), GENERATORS)
             and not isinstance(part, random.SystemRandom)
             and not any(part is other for other in global_ones)
         ]
@@ -73,7 +72,7 @@ class OwnGenerators:
         return bool(moved)
 
     def states(self) -> list[Any]:
-        return [_get_state(generator) for generator in self.generators]
+        return [get_state(generator) for generator in self.generators]
 
     @contextmanager
     def continuing(self, states: list[Any]) -> Iterator[None]:
@@ -88,24 +87,11 @@ class OwnGenerators:
 
     def _set_states(self, states: list[Any]) -> None:
         for generator, state in zip(self.generators, states, strict=True):
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif isinstance(generator, random.Random):
-                generator.setstate(state)
-            else:
-                generator.set_state(state)
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+            set_state(generator, state)
 
 
 def _fingerprint(generator: Any) -> bytes:
-    state = _get_state(generator)
+    state = get_state(generator)
     return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
 
 
@@ -132,7 +118,7 @@ def _reachable(owner: Any) -> Iterator[Any]:
 def _children(part: Any) -> list[Any]:
     """Found by type and through the garbage collector, which runs none of the user's code."""
     kind = type(part)
-    if issubclass(kind, (torch.Tensor, ModuleType, set, frozenset, *_GENERATORS, *_UNFORKABLE)):
+    if issubclass(kind, (torch.Tensor, ModuleType, set, frozenset, *GENERATORS, *_UNFORKABLE)):
         return []
     if kind in (list, tuple, deque):
         holds_numbers = len(part) > 8 and type(part[0]) is type(part[-1]) in (int, float)

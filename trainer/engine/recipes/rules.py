@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, cast
 from trainer.config.saved import with_values
 from trainer.config.settings import Config
 from trainer.data.source import Data
-from trainer.engine import text_recipes
-from trainer.engine.table_recipe import stack_values
+from trainer.engine.recipes import text as text_recipes
+from trainer.engine.recipes.stack import stack_values
 
 if TYPE_CHECKING:
     from trainer.data.encoders.series import SeriesEncoder
