@@ -28,7 +28,9 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
         "optuna",
         "numpy.random",
+        "pandas",  # which Arrow loads where it is installed
         "trainer.runner.strategies.fsdp",
+        *(f"trainer.data.sources.{name}" for name in ("arrays", "custom", "images", "series", "table", "text")),
     ]
 )
 SCRIPTS = Path(sys.executable).parent

@@ -18,7 +18,10 @@ from hypothesis import strategies as st
 from trainer.config.settings import Config
 from trainer.config.validate import setting_names
 
-in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
+in_one_folder = settings(
+    max_examples=settings().max_examples // 2,  # each is a whole command
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 
 # For each kind of data: a command that works, and the arguments of the classes that it selects.
 BASES = {

@@ -154,8 +154,9 @@ def test_jobs_side_by_side_listen_on_loopback_only_and_leave_no_orphan(cli):
         cli.start(f"fit config=own.yaml run.dir={run.path} runner.replicas=2 model.pause=9 data.workers=1")
         for run in runs
     ]
-    for job in jobs:
-        job.until(lambda: len(job.family()) == 5)  # noqa: B023
+    for job, run in zip(jobs, runs, strict=True):
+        # Until it trains, processes that look at the dataset come and go.
+        job.until(lambda: (run.path / "result.json").exists() and len(job.family()) == 5)  # noqa: B023
         sockets = [each for process in job.family() for each in process.net_connections()]
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         job.signal(signal.SIGKILL).wait()
