@@ -80,7 +80,6 @@ class Trier:
 
     def try_batches(self) -> None:
         """Forward, loss and backward on a training batch; forward, loss and metrics on one of each other split."""
-        self.seen.layers.clear()
         for phase in self.phases:
             self.objective.context.phase = phase.name
             terms = self._try_phase(phase)
