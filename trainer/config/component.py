@@ -28,6 +28,11 @@ class Component:
         return located(f"{self.key}.{argument}", self.origins)
 
 
+def is_our_class(instance: object) -> bool:
+    """Whether this package defines the object's own class. A user's subclass of one of ours is not."""
+    return type(instance).__module__.startswith("trainer.")
+
+
 def located(key: str, origins: dict[str, str]) -> str:
     """The key and where it was set, as an error message begins."""
     setter = key

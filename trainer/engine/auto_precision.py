@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer import torch_internals
+from trainer.config.component import is_our_class
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, leaves
 from trainer.engine.dry_run import Trier
@@ -47,7 +48,7 @@ def settle_precision(trier: Trier, is_resumed: bool) -> str | None:
 def _suits(objective: Objective, config: Config) -> bool:
     """Our own classification and language modelling do, but not on a table, whose numbers need their digits."""
     task = objective.task
-    is_ours = type(task).__module__.startswith("trainer.") and isinstance(task, Classification | MultiLabel)
+    is_ours = is_our_class(task) and isinstance(task, Classification | MultiLabel)
     return is_ours and not task.schema.input.columns and config.optim.component.name != "LBFGS"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.config.component import is_our_class
 from trainer.data.batch import Batch, concatenate, map_tensors
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Step
@@ -205,7 +206,7 @@ class _Losses:
 
 
 def _has_baseline(task: Task) -> bool:
-    is_ours = type(task).__module__.startswith("trainer.")  # a subclass may expect another kind of output
+    is_ours = is_our_class(task)  # a subclass may expect another kind of output
     return bool(is_ours and task.trivial_name and task.metrics and task.schema.target and task.schema.target.mean)
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from trainer.config.component import Component
+from trainer.config.component import Component, is_our_class
 from trainer.config.settings import TaskConfig
 from trainer.data.batch import Batch, Padded, map_tensors
 from trainer.data.encoders.targets import IGNORED
@@ -237,7 +237,7 @@ class Task(nn.Module):
     @property
     def is_separable(self) -> bool:
         """Whether the loss is known to be a sum over samples. That of a user's task is put to the test."""
-        return type(self).__module__.startswith("trainer.")
+        return is_our_class(self)
 
     @property
     def takes_mask(self) -> bool:

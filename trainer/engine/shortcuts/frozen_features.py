@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.config.component import is_our_class
 from trainer.config.imports import user_module_digests
 from trainer.config.saved import to_values
 from trainer.config.secret import named_values
@@ -85,7 +86,7 @@ def _backbone_and_head(model: nn.Module) -> tuple[nn.Module, nn.Module] | None:
 
 def _only_joins(model: nn.Module) -> bool:
     """Whether `forward` is `self.head(self.backbone(x))`, however it is spelt. No sample of inputs could show that."""
-    if type(model).__module__.startswith("trainer."):
+    if is_our_class(model):
         return True
     names = getattr(getattr(model.forward, "__code__", None), "co_names", ())
     if set(names) != {"backbone", "head"}:  # it reads something else, which may change
