@@ -36,6 +36,11 @@ def test_a_callback_on_one_replica_stops_all_for_good(cli):
     assert (run.result["status"], run.result["steps"], run.result["best_step"]) == ("stopped_early", 3, 3)
 
 
+def test_a_stop_at_the_end_of_an_epoch_reaches_all_replicas_without_a_validation_split(cli):
+    run = cli.fit("run", SGD, "callbacks=[{_target_:methods.Diary,stop_at:3}] runner.replicas=2")
+    assert (run.result["status"], run.result["steps"]) == ("stopped_early", 3)
+
+
 def test_a_callback_may_unfreeze_and_set_the_rate_across_a_resume(cli):
     options = "model._target_=methods.Halves optim.freeze=[backbone] callbacks.thaw._target_=methods.ThawAndSlow"
     run, model = cli.fit("run", SGD, options, "train.stop_at=3"), methods.Halves()

@@ -86,7 +86,7 @@ class Loop:
         self._call(self.callbacks.after_step)
         self._report(step, epoch)
 
-        evaluates = evaluates or self._callback_stops()
+        evaluates = self._callback_stops() or evaluates  # asked first, since the replicas must agree at every step
         row = {"step": number, "epoch": epoch, "lr": rates[0]} if logs or evaluates else None
         return self._finish_step(row, evaluates, save_requested)
 
