@@ -2,7 +2,7 @@
 
 Hydra's own expansion is private, names no line in its errors, and refuses what configs here rely on: choosing a group
 again, choosing one that no list mentions, and a file that extends the packaged one of its name. Wherever Hydra accepts
-a tree, this gives its result, and tests/test_hydra_trees.py holds it to that.
+a tree, this gives its result, and test_hydra_trees.py holds it to that.
 """
 
 from collections.abc import Sequence

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from harness import Run
+from harness import ROOT, Run
 from stored.make import COMMON, RUNS
 
 from trainer.config.component import Component
@@ -16,7 +16,7 @@ from trainer.config.options import class_path, our_classes
 from trainer.store import migrate, trust
 from trainer.store.folder import FORMAT, RunFolder
 
-STORED = Path(__file__).parent / "stored"
+STORED = ROOT / "tests/stored"
 STEP_LR = {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 2, "gamma": 0.5}
 
 

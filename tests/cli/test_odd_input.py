@@ -1,6 +1,6 @@
 """Odd configs, overrides and tables end in a result or a clear refusal: never a traceback, and never a hang.
 
-For a longer search: `scripts/test tests/test_odd_input.py --hypothesis-profile=thorough`.
+For a longer search: `scripts/test tests/cli/test_odd_input.py --hypothesis-profile=thorough`.
 """
 
 import json

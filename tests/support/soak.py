@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import samples
-from harness import Cli, Run, Sweep, assert_equal_runs, wait_for
+from harness import ROOT, Cli, Run, Sweep, assert_equal_runs, wait_for
 
 SMALL_TRANSFORMER = "model.width=16 model.depth=1 model.heads=2 model.dropout=0.1"
 KINDS = {
@@ -36,7 +36,7 @@ KILLS += [(signal.SIGTERM, False), (signal.SIGINT, True)]
 
 
 def write_data():
-    shutil.copytree(Path(__file__).parent / "project", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/project", ".", dirs_exist_ok=True)
     points = np.random.default_rng(0).normal(size=(100, 8)).astype(np.float32)
     np.savez("blobs.npz", x=points, y=points[:, :3].argmax(1))
     samples.write_csv("people.csv", samples.people())

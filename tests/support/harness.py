@@ -34,7 +34,7 @@ _CONTEXT.set_forkserver_preload(
     ]
 )
 SCRIPTS = Path(sys.executable).parent
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def _become_trainer(arguments, folder, environment, out, err, prepare):

@@ -5,11 +5,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import Run, Sweep
+from harness import ROOT, Run, Sweep
 from samples import read_csv
 from stored.make import RUNS
 
-ARCHIVES = sorted((Path(__file__).parent / "stored").glob("format-*.tar.gz"))
+ARCHIVES = sorted((ROOT / "tests/stored").glob("format-*.tar.gz"))
 
 pytestmark = pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name.partition(".")[0])
 
