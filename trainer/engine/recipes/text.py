@@ -1,7 +1,6 @@
 """The recipes for text and chat, which look at the config as well as at the data."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -9,8 +8,7 @@ from trainer.config.settings import Config
 from trainer.data.encoders.terms import TermEncoder
 from trainer.data.source import Data
 from trainer.data.sources.chat import ChatSplit
-
-Values = dict[str, Any]
+from trainer.engine.recipes.sizes import Values
 
 # On a CPU, larger passes are no faster, and their activations are most of the memory.
 _TOKENS_PER_PASS_ON_CPU, _TOKENS_PER_PASS = 512, 4096
