@@ -10,7 +10,7 @@ from harness import assert_equal_runs
 from torch import nn
 from torch.nn import functional as F
 
-from trainer.engine.auto_precision import has_bf16
+from trainer.engine.dry_run.auto_precision import has_bf16
 from trainer.engine.shortcuts.cpu_kernels import fast_cpu_kernels
 from trainer.runner.choices import Choices
 from trainer.runner.group import Group

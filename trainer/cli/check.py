@@ -9,11 +9,11 @@ from trainer.report.text import plain, table
 def run_check(arguments: Arguments) -> int:
     config, notices = arguments.config()
     with importing():
-        from trainer.engine.build import build
         from trainer.engine.overview import facts
-        from trainer.engine.prepare import load_data, with_every_default
-        from trainer.engine.range_test import settle_rate
         from trainer.engine.recipes.rules import apply_recipe
+        from trainer.engine.setup.build import build
+        from trainer.engine.setup.prepare import load_data, with_every_default
+        from trainer.engine.setup.range_test import settle_rate
         from trainer.runner.choices import choose
         from trainer.runner.group import Group
         from trainer.runner.runner import Runner

@@ -8,9 +8,9 @@ from typing import Any
 
 from trainer.config.component import Component
 from trainer.config.settings import Config, ScheduleConfig
-from trainer.engine.build import build
 from trainer.engine.events import Observer
 from trainer.engine.loop import Loop
+from trainer.engine.setup.build import build
 from trainer.engine.state import TrainState
 from trainer.signals import StopRequest
 from trainer.store.checkpoints import Checkpoints

@@ -8,15 +8,16 @@ from typing import Any
 
 from trainer.config.imports import user_module_digests
 from trainer.config.settings import Config
-from trainer.engine import overview, resume
-from trainer.engine.build import build
+from trainer.engine import overview
 from trainer.engine.evaluate import Scores
 from trainer.engine.events import Observer
 from trainer.engine.loop import Loop, Paused
-from trainer.engine.prepare import load_data, with_every_default
-from trainer.engine.range_test import settle_rate
 from trainer.engine.recipes.rules import Values, apply_recipe
 from trainer.engine.refit import refit
+from trainer.engine.setup import resume
+from trainer.engine.setup.build import build
+from trainer.engine.setup.prepare import load_data, with_every_default
+from trainer.engine.setup.range_test import settle_rate
 from trainer.engine.shortcuts.cpu_kernels import LEAST_PRODUCTS, fast_cpu_kernels
 from trainer.engine.state import TrainState, load_scored, receive
 from trainer.errors import TrainerError, explain

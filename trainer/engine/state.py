@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from trainer.config.settings import Config
 from trainer.engine.callbacks import Callbacks
-from trainer.engine.dry_run import DryRun
-from trainer.engine.fine_tuning import pin_of
+from trainer.engine.dry_run.dry_run import DryRun
 from trainer.engine.loader import Loader
 from trainer.engine.means import RunningMeans
 from trainer.engine.modes import Modes
 from trainer.engine.objective import Objective
 from trainer.engine.progress import Progress
+from trainer.engine.setup.fine_tuning import pin_of
 from trainer.engine.snapshot import OwnGenerators
 from trainer.errors import Failed, Refused
 from trainer.models.adapters import base_weights

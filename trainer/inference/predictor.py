@@ -27,13 +27,13 @@ from trainer.data.readers import frames
 from trainer.data.readers.files import expand
 from trainer.data.source import Data, Inputs, Request, Source, Split
 from trainer.data.streams import collate
-from trainer.engine.build_objective import build_objective
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.events import Observer
 from trainer.engine.inference_loop import infer
 from trainer.engine.loader import Loader
 from trainer.engine.objective import LossTraits, Objective
-from trainer.engine.prepare import open_source
+from trainer.engine.setup.build_objective import build_objective
+from trainer.engine.setup.prepare import open_source
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.engine.state import load_scored
 from trainer.errors import Refused, abridge

@@ -10,7 +10,7 @@ from trainer.config.fields import Trait
 from trainer.config.settings import has_trait
 from trainer.data.readers.files import expand
 from trainer.data.source import Data
-from trainer.engine.auto_precision import has_bf16
+from trainer.engine.dry_run.auto_precision import has_bf16
 from trainer.errors import Refused
 from trainer.inference.predictor import Predictor
 from trainer.store.folder import RunFolder

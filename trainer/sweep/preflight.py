@@ -15,11 +15,11 @@ import torch
 
 from trainer.config.component import located
 from trainer.config.saved import with_values
-from trainer.engine.build import build
 from trainer.engine.events import Observer
-from trainer.engine.monitor import monitor_direction
-from trainer.engine.prepare import load_data, wants_range_test, with_every_default
 from trainer.engine.recipes.rules import apply_recipe
+from trainer.engine.setup.build import build
+from trainer.engine.setup.monitor import monitor_direction
+from trainer.engine.setup.prepare import load_data, wants_range_test, with_every_default
 from trainer.engine.step import Stepper
 from trainer.errors import Refused, Unwritable
 from trainer.launch.subprocess import Child

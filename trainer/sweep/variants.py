@@ -18,7 +18,7 @@ from trainer.config.options import option_name, rename_targets
 from trainer.config.saved import leaves, to_values
 from trainer.config.settings import DEFAULT_OPTIONS, PATH_KEYS, Config, has_trait
 from trainer.engine.events import Observer
-from trainer.engine.prepare import load_data
+from trainer.engine.setup.prepare import load_data
 from trainer.errors import Refused, Unwritable
 from trainer.remote.copies import fetch
 from trainer.sweep.identity import Fingerprints, Identity, content_digest

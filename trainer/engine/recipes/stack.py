@@ -8,7 +8,7 @@ import numpy as np
 from trainer.config.settings import Config
 from trainer.data.seen_rows import digest_array
 from trainer.data.source import Data, Epoch
-from trainer.engine import warm_start
+from trainer.engine.setup import warm_start
 from trainer.runner.group import Group
 
 _FEWEST_ROWS, _MOST_ROWS = 300, 5_000  # fewer cannot choose a blend; with more, or with classes, it has not paid

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, map_tensors
-from trainer.engine import probes
-from trainer.engine.call_pattern import CallPattern
+from trainer.engine.dry_run import probes
+from trainer.engine.dry_run.call_pattern import CallPattern
+from trainer.engine.dry_run.tracing import MISFITS, Layer, traced
 from trainer.engine.loader import Loader
 from trainer.engine.means import qualified
 from trainer.engine.modes import Modes
 from trainer.engine.objective import Objective
-from trainer.engine.tracing import MISFITS, Layer, traced
 from trainer.errors import Refused, abridge, user_frames
 from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer

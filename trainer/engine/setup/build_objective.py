@@ -11,15 +11,15 @@ from torch import nn
 from trainer.config import build as components
 from trainer.config.settings import Config, ModelConfig
 from trainer.data.source import Data
-from trainer.engine.auto_precision import settle_precision
-from trainer.engine.call_pattern import find_call_pattern
-from trainer.engine.dry_run import DryRun, Trier
-from trainer.engine.fine_tuning import set_base_is_pinned
+from trainer.engine.dry_run.auto_precision import settle_precision
+from trainer.engine.dry_run.call_pattern import find_call_pattern
+from trainer.engine.dry_run.dry_run import DryRun, Trier
+from trainer.engine.dry_run.tracing import traced
 from trainer.engine.loader import Loader
 from trainer.engine.modes import freeze_helpers
 from trainer.engine.objective import LossTraits, Objective
+from trainer.engine.setup.fine_tuning import set_base_is_pinned
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
-from trainer.engine.tracing import traced
 from trainer.errors import Refused
 from trainer.models.adapters import add_adapters
 from trainer.models.pretrained import Pin

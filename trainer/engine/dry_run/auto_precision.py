@@ -12,7 +12,7 @@ from trainer import torch_internals
 from trainer.config.component import is_our_class
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, leaves
-from trainer.engine.dry_run import Trier
+from trainer.engine.dry_run.dry_run import Trier
 from trainer.engine.objective import Objective
 from trainer.runner.norms import tolerating_one_sample
 from trainer.seeding import seed_everything

@@ -8,18 +8,18 @@ from trainer.config.component import located
 from trainer.config.settings import Config
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data
-from trainer.engine import fine_tuning, warm_start
-from trainer.engine.build_objective import build_and_try
 from trainer.engine.callbacks import Callbacks, build_callbacks
-from trainer.engine.distribute import distribute
-from trainer.engine.dry_run import DryRun
+from trainer.engine.dry_run.dry_run import DryRun
 from trainer.engine.events import Observer
 from trainer.engine.means import RunningMeans
 from trainer.engine.modes import Modes
-from trainer.engine.monitor import monitor_direction
 from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.profiling import Profiler
 from trainer.engine.progress import Progress
+from trainer.engine.setup import fine_tuning, warm_start
+from trainer.engine.setup.build_objective import build_and_try
+from trainer.engine.setup.distribute import distribute
+from trainer.engine.setup.monitor import monitor_direction
 from trainer.engine.shortcuts.frozen_features import use_frozen_features
 from trainer.engine.state import TrainState, load_part, receive
 from trainer.errors import Refused, abridge

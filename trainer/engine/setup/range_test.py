@@ -9,10 +9,10 @@ from trainer.config.saved import with_values
 from trainer.config.settings import Config
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data, Step
-from trainer.engine.build import build
 from trainer.engine.events import Observer
 from trainer.engine.loader import Loader
-from trainer.engine.prepare import wants_range_test
+from trainer.engine.setup.build import build
+from trainer.engine.setup.prepare import wants_range_test
 from trainer.engine.state import TrainState
 from trainer.engine.step import Stepper
 from trainer.errors import Refused

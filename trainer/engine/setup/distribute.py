@@ -12,8 +12,8 @@ from trainer.config import build as components
 from trainer.config.component import Component
 from trainer.config.settings import Config
 from trainer.data.batch import Batch
-from trainer.engine.call_pattern import CallPattern
-from trainer.engine.dry_run import DryRun
+from trainer.engine.dry_run.call_pattern import CallPattern
+from trainer.engine.dry_run.dry_run import DryRun
 from trainer.engine.objective import Objective
 from trainer.engine.snapshot import Snapshot
 from trainer.optim.groups import NamedParameters

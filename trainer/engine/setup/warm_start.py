@@ -17,7 +17,7 @@ from trainer.config.settings import Config, DataConfig
 from trainer.data import seen_rows
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.source import Data
-from trainer.engine.fine_tuning import is_base_pinned, pin_of, set_base_is_pinned
+from trainer.engine.setup.fine_tuning import is_base_pinned, pin_of, set_base_is_pinned
 from trainer.errors import Refused, abridge
 from trainer.models.adapters import base_weights
 from trainer.remote.copies import fetch

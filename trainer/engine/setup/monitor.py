@@ -1,6 +1,6 @@
 """The validation metric that picks the best checkpoint, and its direction."""
 
-from trainer.engine.dry_run import DryRun
+from trainer.engine.dry_run.dry_run import DryRun
 from trainer.errors import Refused, suggest
 from trainer.store.result import higher_is_better
 from trainer.tasks.task import Task
