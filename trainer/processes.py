@@ -6,13 +6,18 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
+
+from trainer.signals import signals_held
 
 # On macOS, a forked child crashes in Metal and other system frameworks if its parent has used them.
 START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_children: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
 
 
 def cores() -> int:
@@ -71,6 +76,20 @@ def _read_words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def start_child(process: BaseProcess) -> None:
+    """Start a process of ours. It must begin with `ignore_signals` or `interrupt_on_signals`."""
+    _children.add(process)
+    with signals_held():
+        process.start()
+
+
+def kill_children() -> None:
+    """End any child of ours that a signal parted from its owner, and which `multiprocessing` would wait for."""
+    for child in multiprocessing.active_children():
+        if child in _children:
+            child.kill()
 
 
 def die_with_parent() -> None:

@@ -12,6 +12,8 @@ from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import Any
 
+from trainer.processes import kill_children
+
 _SECONDS_FOR_THREADS = 3
 # This package, Python's own library, and the script that was run.
 _NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, os.__file__, sys.executable))
@@ -24,6 +26,7 @@ def clean_up(hurried: bool = False) -> None:
     After a signal we are `hurried`, and do not wait long for a thread: it may be the read that hung.
     """
     _wait_for_threads(_SECONDS_FOR_THREADS if hurried else 0)
+    kill_children()
     atexit._run_exitfuncs()
     files = _open_files()
     _flush(files)

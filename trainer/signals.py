@@ -1,5 +1,6 @@
 """SIGINT, SIGTERM and SIGHUP. At first they end the command; once there is work to lose, they ask for a stop."""
 
+import _thread
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ from typing import NoReturn
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_UNWIND = 5  # for StopNow to get out of a read, before the process is ended without a save
 _POLL_SECONDS = 0.25
+
+_interrupted_by: int | None = None
 
 
 class Interrupted(BaseException):
@@ -92,6 +95,7 @@ def stop_requests(patience: float | None = 2) -> Iterator[StopRequest]:
     `patience` is how many seconds an `interruptible` read may take after a signal; None if the caller has no reads.
     """
     request = StopRequest()
+    request.signal = interrupted_by()
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in _heeded_signals():
@@ -105,18 +109,60 @@ def stop_requests(patience: float | None = 2) -> Iterator[StopRequest]:
 
 
 def interrupt(number: int, _: FrameType | None) -> None:
+    """The handler for as long as there is nothing to save."""
+    global _interrupted_by
+    if number in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+        signal.raise_signal(number)  # another thread took it during `signals_held`; now it waits for this one
+        return
+    _interrupted_by = _interrupted_by or number
     raise Interrupted(number)
 
 
+def interrupted_by() -> int | None:
+    """The signal that raised `Interrupted`, if one did. The code that it hit may have caught or replaced the error."""
+    return _interrupted_by
+
+
 def interrupt_on_signals() -> None:
+    sys.unraisablehook = _repeat_lost_signal
     for number in _heeded_signals():
         signal.signal(number, interrupt)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def ignore_signals() -> None:
     """For a helper process. Terminals and job schedulers signal every process, and the main one needs its helpers."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Put off stop signals while a child process starts, since an error in Python's fork hooks leaves locks held.
+
+    In the child they stay put off until it calls `interrupt_on_signals` or `ignore_signals`.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _repeat_lost_signal(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an error that is raised in a destructor or a hook. If a signal raised it, send that again."""
+    error = unraisable.exc_value
+    if not isinstance(error, Interrupted):
+        sys.__unraisablehook__(unraisable)
+    elif not isinstance(error, StopNow):  # which `break_blocked_reads` repeats
+        # A bare thread, since the interrupted code may hold the locks of `threading`.
+        _thread.start_new_thread(_send_later, (error.number,))
+
+
+def _send_later(number: int) -> None:
+    time.sleep(_POLL_SECONDS)
+    os.kill(os.getpid(), number)
 
 
 def _heeded_signals() -> list[int]:

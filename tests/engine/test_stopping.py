@@ -4,6 +4,7 @@ import os
 import pty
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,13 @@ def close_the_terminal():
 
 def heed_hangups():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def signal_at_fork(hook):
+    sys.path.insert(0, os.getcwd())
+    import host
+
+    os.register_at_fork(**{hook: host.signal_this_job})
 
 
 def nohup():
@@ -82,6 +90,21 @@ def test_sigterm_ends_a_read_that_hangs_and_the_run_resumes_equal(cli, options, 
     Path("hang").unlink()
     cli("resume run")
     assert_equal_runs(run, cli.fit("whole", options))
+
+
+@pytest.mark.parametrize("hook", ["before", "after_in_parent", "after_in_child"])
+@pytest.mark.parametrize("command", ["fit data.workers=1", "fit runner.replicas=2", "sweep optim.lr=0.1,0.2"])
+def test_sigterm_during_a_fork_ends_the_command_cleanly(cli, command, hook):
+    job = cli(command, SLOW.replace("data.workers=0", ""), prepare=partial(signal_at_fork, hook), status=143)
+    wait_for(lambda: not job.family())
+    assert "Traceback" not in job.err
+
+
+@pytest.mark.parametrize("moment", ["destructor", "caught", "replaced"])
+def test_sigterm_is_not_lost_when_its_error_is(cli, moment):
+    Path("hit.py").write_text(f"import host, sets\nhost.signal_in({moment!r})\nPoints = sets.Points\n")
+    job = cli("fit", SLOW, "data.train._target_=hit.Points", status=143)
+    assert "Traceback" not in job.err
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

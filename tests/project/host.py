@@ -77,6 +77,30 @@ class Hanging(sets.Points):
         return super().__getitem__(index)
 
 
+def signal_this_job():
+    if not Path("signalled").exists():
+        Path("signalled").touch()
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(0.05)  # for the handler to run here
+
+
+class SignalsWhenDeleted:
+    def __del__(self):
+        signal_this_job()
+
+
+def signal_in(moment):
+    """Get SIGTERM at a moment where the handler's error cannot get out."""
+    if moment == "destructor":
+        SignalsWhenDeleted()
+        time.sleep(600)
+    try:
+        signal_this_job()
+    except BaseException as error:
+        if moment == "replaced":
+            raise ImportError("initialisation failed") from error
+
+
 class Held(nets.Mlp):
     """Waits at the step that the file `hold` names, for as long as it does."""
 

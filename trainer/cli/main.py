@@ -11,7 +11,7 @@ from trainer.cli.verbs import VERBS
 from trainer.errors import NotUploaded, Refused, TrainerError, explain, suggest
 from trainer.processes import exit_now
 from trainer.shutdown import clean_up
-from trainer.signals import Interrupted, interrupt_on_signals
+from trainer.signals import Interrupted, interrupt_on_signals, interrupted_by
 
 _EXAMPLES = """Examples:
   trainer fit config=mnist
@@ -46,6 +46,8 @@ def main(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         return 1
     except Exception as error:
+        if (number := interrupted_by()) and not isinstance(error, NotUploaded):
+            return 128 + number  # an import that is cut short fails with an error of its own
         from trainer.report.text import harmless
 
         if not getattr(error, "told_elsewhere", False):

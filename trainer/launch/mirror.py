@@ -16,7 +16,7 @@ from trainer import urls
 from trainer.config.coerce import Mismatch, Seconds, coerce, complaint
 from trainer.errors import Failed, NotUploaded, Refused, TrainerError
 from trainer.remote.copies import LocalCopy
-from trainer.signals import Interrupted
+from trainer.signals import Interrupted, signals_held
 from trainer.store.result import Result
 
 _SECONDS_AFTER_A_SIGNAL = 10
@@ -40,7 +40,8 @@ class Mirror:
         self._timeout = _upload_timeout()
         flags = [flag for flag, is_set in (("--resumes", resumes), ("--pauses-parent", pauses)) if is_set]
         command = [sys.executable, "-P", "-m", "trainer.remote.uploader", str(folder), *flags]
-        self._uploader = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        with signals_held():
+            self._uploader = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __enter__(self) -> Self:
         return self

@@ -11,9 +11,16 @@ from typing import Any
 from trainer.engine.events import Observer, Overview
 from trainer.errors import Failed, portable
 from trainer.output import survive_closed_output
-from trainer.processes import START_METHOD, describe_exit, die_with_parent, exit_now
+from trainer.processes import START_METHOD, describe_exit, die_with_parent, exit_now, start_child
 from trainer.shutdown import clean_up, forget_parent
-from trainer.signals import STOP_SIGNALS, Interrupted, ignore_signals, interrupt, interrupt_on_signals
+from trainer.signals import (
+    STOP_SIGNALS,
+    Interrupted,
+    ignore_signals,
+    interrupt,
+    interrupt_on_signals,
+    interrupted_by,
+)
 
 _ABORT_SIGNAL = signal.SIGUSR2  # unlike a stop signal, it asks for no save
 _SECONDS_TO_ABORT = 2
@@ -33,7 +40,7 @@ class Child:
         context: Any = multiprocessing.get_context(start_method)
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(job, theirs, start_method == "fork"), name=name)
-        self.process.start()
+        start_child(self.process)
         theirs.close()
 
     def receive(self) -> None:
@@ -104,9 +111,11 @@ def _serve(job: Callable[[Observer], Any], connection: Connection, is_forked: bo
             ignore_signals()  # the parent repeats its signal until it hears the outcome
             signal.signal(_ABORT_SIGNAL, signal.SIG_IGN)
     except Interrupted as interruption:
+        ignore_signals()  # a repeated signal may have cut the first attempt short
         outcome = interruption
     except (Exception, SystemExit) as error:
-        outcome = portable(error)
+        number = interrupted_by()
+        outcome = Interrupted(number) if number else portable(error)
     try:
         # Before the outcome is sent, after which the parent waits no longer.
         clean_up(hurried=isinstance(outcome, BaseException) or bool(getattr(outcome, "signal", None)))

@@ -15,7 +15,7 @@ from trainer.config.draft import flatten
 from trainer.config.imports import expose_user_code
 from trainer.config.saved import to_values
 from trainer.engine.events import Observer, Overview
-from trainer.processes import START_METHOD, describe_exit, die_with_parent, exit_now
+from trainer.processes import START_METHOD, describe_exit, die_with_parent, exit_now, start_child
 from trainer.report.services import SERVICES, Logger
 from trainer.shutdown import clean_up, forget_parent
 from trainer.signals import ignore_signals
@@ -80,7 +80,7 @@ class _Feed:
         self.queue.cancel_join_thread()  # or rows that a dead logger never read would keep this process from ending
         self.failure, self._failing = context.Pipe(duplex=False)
         self.process = context.Process(target=_serve, args=(chosen, overview, self.queue, self._failing))
-        self.process.start()
+        start_child(self.process)
 
     def send(self, message: Row | Result | None) -> None:
         self.queue.put(message)

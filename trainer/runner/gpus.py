@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from trainer.signals import ignore_signals, signals_held
 from trainer.torch_internals import is_forked_after_cuda_began
 
 _CANNOT_TELL = "?"
@@ -38,7 +39,10 @@ def find_faults(indices: Sequence[int]) -> dict[int, str]:
 def _try_in_child(index: int) -> tuple[int, int]:
     """The child's process id, and the pipe on which it answers."""
     reading, writing = os.pipe()
-    if pid := os.fork():
+    with signals_held():
+        if not (pid := os.fork()):
+            ignore_signals()
+    if pid:
         os.close(writing)
         return pid, reading
     try:

@@ -20,7 +20,7 @@ import torch
 from trainer import seeding
 from trainer.data.loading.slots import Slot
 from trainer.errors import Failed, portable
-from trainer.processes import describe_exit, die_with_parent
+from trainer.processes import describe_exit, die_with_parent, start_child
 from trainer.signals import ignore_signals
 
 T = TypeVar("T")
@@ -113,7 +113,7 @@ class _Worker:
         self.process = multiprocessing.get_context("fork").Process(
             target=self._serve, args=(function, finish, seed), daemon=True
         )
-        self.process.start()
+        start_child(self.process)
         os.close(finish)
 
     def send(self, item: Any) -> None:
