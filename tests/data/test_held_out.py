@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import samples
 import torch
-from harness import assert_equal_runs
+from harness import Run, assert_equal_runs
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import write_csv
@@ -81,6 +81,10 @@ def test_rows_seen_two_runs_ago_are_left_out_of_a_test_file(cli):
     options = [TABLE, "data.path=b.csv model.weights=second"]
     assert cli.fit("third", *options, "data.test_path=test.csv").metrics["test/count"] == 40
     assert "every row of the test split" in cli.refused("fit", *options, "data.test_path=a.csv")
+    os.remove("b.csv")
+    assert "Left out 60 of 100 rows" in cli("eval third out=scores.json").out
+    scores = json.loads(Path("scores.json").read_text())
+    assert scores["test/count"] == 40 and scores["test/loss"] == pytest.approx(Run("third").metrics["test/loss"])
 
 
 @pytest.mark.parametrize("kind", ["arrays", "images"])

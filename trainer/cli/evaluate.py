@@ -15,13 +15,12 @@ def run_eval(arguments: Arguments) -> int:
         arguments.overrides.append(Override("data.test_path", [escape(str(path)) for path in files]))
     with Terminal() as terminal:
         trained = load_run(arguments, terminal)
-        from trainer.engine.shortcuts.cpu_kernels import fast_cpu_kernels
         from trainer.inference.scoring import score, use_recorded_precision
 
         keys = [override.key for override in arguments.overrides]
         if "runner.precision" not in keys and not is_ensemble(arguments.paths[0]):
             use_recorded_precision(trained, arguments.paths[0])
-        with trained.runner.tuned(), fast_cpu_kernels(trained.runner):
+        with trained.tuned():
             scores = score(trained, keys)
         terminal.console.print(
             "The ensemble:" if is_ensemble(arguments.paths[0]) else f"The checkpoint at step {scores.step:,}:",

@@ -31,13 +31,12 @@ def run_predict(arguments: Arguments) -> int:
         from trainer.inference import generation
         from trainer.tasks.sampling import Sampling
 
-        with trained.runner.tuned():
+        with trained.tuned():
             if generation.generates(trained):
                 pieces = generation.answer_files(trained, inputs, Sampling(**sampling), keep)
             elif sampling:
                 raise Refused(f"{next(iter(sampling))}= is for a language model, which this run is not.")
             else:
-                trained.speed_up()
                 pieces = trained.predict_pieces(inputs, keep)
             if out:
                 data = trained.config.data

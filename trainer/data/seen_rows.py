@@ -4,7 +4,6 @@ A row is known by a digest of its content, which survives sorting the file and a
 if three were trained on and the file now has five, two may still be held out.
 """
 
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from trainer.errors import Refused
 Digests = NDArray[np.uint64]
 OWN_FILE, EARLIER_FILE = "rows.safetensors", "earlier_rows.safetensors"
 MOST_ROWS, MOST_BYTES = 5_000_000, 1 << 30  # larger data is not recorded, as that would delay its first step
+_UNMATCHED = "unmatched"  # in the earlier file: the rows that the earlier run trained on and this one lacks
 _TARGET_BITS = np.uint64(16)  # the low end of a digest; the rest stands for the inputs
 
 
@@ -30,7 +30,8 @@ class SeenRows:
     def __init__(self, earlier_file: Path | None, notice: Callable[[str], None]) -> None:
         self.earlier_file = earlier_file
         self.notice = notice
-        self.unmatched = _read(earlier_file) if earlier_file else {}  # the earlier run's rows, by split
+        self.earlier = _read(earlier_file) if earlier_file else {}  # the earlier run's rows, by split
+        self.unmatched = dict(self.earlier)  # those of them that `follow` did not find in this run's data
         self.digest: Callable[[], Digests] | None = None
         self.rows: dict[str, Rows] = {}
 
@@ -56,27 +57,18 @@ class SeenRows:
 
     def unseen(self, name: str, size: int, digest: Callable[[], Digests]) -> Rows:
         """Of a split that has its own files, the rows that the earlier run did not train on. Call `follow` first."""
-        if not len(self.unmatched.get("train", ())):
-            return np.arange(size)
-        seen = _among(digest() >> _TARGET_BITS, self.unmatched["train"] >> _TARGET_BITS)
-        if seen.all():
-            raise Refused(f"model.weights were trained on every row of the {name} split, so it can score nothing.")
-        if seen.any():
-            self.notice(f"Left out {seen.sum():,} of {size:,} rows of the {name} split: model.weights trained on them.")
-        return np.flatnonzero(~seen)
+        return _unseen(self.unmatched.get("train"), name, size, digest, self.notice)
 
     def save(self, folder: Path) -> None:
         """Write this run's record, and a copy of the earlier one, which a resumed run must follow again."""
         if self.earlier_file and not (folder / EARLIER_FILE).exists():
-            with disk.replacing(folder / EARLIER_FILE) as temporary:
-                shutil.copyfile(self.earlier_file, temporary)
+            _write(folder / EARLIER_FILE, self.earlier | {_UNMATCHED: self.unmatched["train"]})
         if self.digest and not (folder / OWN_FILE).exists():
             digests = self.digest()
             record = {name: digests[rows] for name, rows in self.rows.items()}
             # The weights go on having seen the rows that this data lacks.
             record["train"] = np.concatenate([record["train"], self.unmatched.get("train", digests[:0])])
-            with disk.replacing(folder / OWN_FILE) as temporary:
-                temporary.write_bytes(safetensors.numpy.save(record))
+            _write(folder / OWN_FILE, record)
 
     def _moved(
         self, rows: dict[str, Rows], digests: Digests, lasting: Collection[str], groups: NDArray[Any] | None
@@ -109,6 +101,26 @@ class SeenRows:
                 earlier[left[_among(ours, theirs)]] = code
                 self.unmatched[name] = known[~_among(theirs, ours)]
         return earlier
+
+
+def unseen_test_rows(
+    earlier_file: Path, size: int, digest: Callable[[], Digests], notice: Callable[[str], None]
+) -> Rows:
+    """`SeenRows.unseen` for a stored run, which needs none of its training data."""
+    return _unseen(_read(earlier_file).get(_UNMATCHED), "test", size, digest, notice)
+
+
+def _unseen(
+    trained_on: Digests | None, split: str, size: int, digest: Callable[[], Digests], notice: Callable[[str], None]
+) -> Rows:
+    if trained_on is None or not len(trained_on):
+        return np.arange(size)
+    seen = _among(digest() >> _TARGET_BITS, trained_on >> _TARGET_BITS)
+    if seen.all():
+        raise Refused(f"model.weights were trained on every row of the {split} split, so it can score nothing.")
+    if seen.any():
+        notice(f"Left out {seen.sum():,} of {size:,} rows of the {split} split: model.weights trained on them.")
+    return np.flatnonzero(~seen)
 
 
 def digest_rows(inputs: Iterable[NDArray[Any]], target: NDArray[Any]) -> Digests:
@@ -163,6 +175,11 @@ def _among(digests: Digests, known: Digests) -> NDArray[np.bool_]:
     found = np.empty(len(digests), bool)
     found[order] = copy_number < np.searchsorted(known, ordered, "right") - np.searchsorted(known, ordered)
     return found
+
+
+def _write(file: Path, record: dict[str, Digests]) -> None:
+    with disk.replacing(file) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(record))
 
 
 def _read(file: Path) -> dict[str, Digests]:

@@ -7,14 +7,18 @@ and encoder, by which it is listed and learnt from like any run.
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trainer import disk
 from trainer.config.overrides import Override
 from trainer.data.batch import Batch, concatenate
 from trainer.data.encoders.encoder import Encoder
+from trainer.data.loading.rows import RowSplit
 from trainer.data.loading.samples import named_inputs
 from trainer.data.source import Data, Epoch, Inputs, Split, Step
 from trainer.engine.events import Observer
@@ -30,8 +34,8 @@ from trainer.store.folder import ENSEMBLE_FILE, check_format
 class Ensemble(Predictor):
     """Members that were fitted on other rows, as folds are, encode differently. The input then has a part for each."""
 
+    members: list[Predictor]
     readers: list[Predictor]  # one member for each way of encoding
-    has_folds: bool
 
     @classmethod
     def of(cls, members: Sequence[Predictor], weights: Sequence[float]) -> "Ensemble":
@@ -50,8 +54,7 @@ class Ensemble(Predictor):
         task = averaging.task_for([member.task for member in members], schema, first.config.task, model)
         objective = Objective(model, task, first.runner, LossTraits()).to(first.runner.device).eval()
         config = replace(first.config, optim=replace(first.config.optim, phases={}))
-        has_folds = any(member.config.data.fold for member in members)
-        return cls(config, schema, first.encoder, objective, first.step, first.observer, readers, has_folds)
+        return cls(config, schema, first.encoder, objective, first.step, first.observer, list(members), readers)
 
     @property
     def encoders(self) -> list[Encoder]:
@@ -61,12 +64,19 @@ class Ensemble(Predictor):
         return _joined([reader.encode(raw) for reader in self.readers])
 
     def labelled(self, paths: Sequence[Path]) -> Split:
-        return self._zipped([reader.labelled(paths) for reader in self.readers])
+        """Without the rows that any member's starting weights were trained on."""
+        splits = [reader.labelled(paths) for reader in self.readers]
+        of_warm_starts = [member.labelled(paths) for member in self.members if member.config.model.weights]
+        if unseen := [split.rows for split in of_warm_starts if isinstance(split, RowSplit)]:
+            rows = reduce(np.intersect1d, unseen)
+            splits = [split.part(rows) for split in splits if isinstance(split, RowSplit)]
+        return self._zipped(splits)
 
     def training_data(self, check: bool = True) -> Data:
         """With folds there is no validation split, since each of its rows trained some member."""
         every = [reader.training_data(check) for reader in self.readers]
-        names = [name for name in every[0].splits if name != "train" and not (self.has_folds and name == "val")]
+        has_folds = any(member.config.data.fold for member in self.members)
+        names = [name for name in every[0].splits if name != "train" and not (has_folds and name == "val")]
         splits = {name: self._zipped([data.splits[name] for data in every]) for name in names}
         return replace(every[0], schema=self.schema, splits=splits)
 

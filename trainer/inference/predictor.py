@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +21,11 @@ from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, ma
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.images import ImageEncoder
 from trainer.data.load import load_data
-from trainer.data.loading.gathered import arrange, present
+from trainer.data.loading.gathered import GatheredSplit, arrange, present
 from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
 from trainer.data.readers import frames
 from trainer.data.readers.files import expand
+from trainer.data.seen_rows import unseen_test_rows
 from trainer.data.source import Data, Inputs, Request, Source, Split
 from trainer.data.streams import collate
 from trainer.engine.evaluate import Evaluator
@@ -35,6 +36,7 @@ from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.setup.build_objective import build_objective
 from trainer.engine.setup.prepare import open_source
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
+from trainer.engine.shortcuts.cpu_kernels import fast_cpu_kernels
 from trainer.engine.state import load_scored
 from trainer.errors import Refused, abridge
 from trainer.inference.columns import Columns, as_table, flattened, with_inputs
@@ -198,6 +200,13 @@ class Predictor:
     def _output_on_cpu(self, batch: Batch) -> Any:
         return map_tensors(lambda tensor: tensor.detach().cpu(), self.objective.output(batch))
 
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """Set the model and the process up for speed, as in training. The model keeps its new layout afterwards."""
+        with self.runner.tuned(), fast_cpu_kernels(self.runner):
+            self.speed_up()
+            yield
+
     def speed_up(self) -> None:
         """Give convolutions the faster layout that they have in training, where a blank batch shows that it works."""
         fields = self.schema.inputs.values()
@@ -220,9 +229,12 @@ class Predictor:
         return Evaluator(self.objective, loader, phases, micro if isinstance(micro, int) else None)
 
     def labelled(self, paths: Sequence[Path]) -> Split:
-        """Other files with targets, read as the training data was."""
+        """Other files with targets, read as a test split is in training."""
         source, request = self.source()
-        return source.labelled(paths, self.schema, self.encoder, request)
+        split = source.labelled(paths, self.schema, self.encoder, request)
+        if request.earlier_rows and isinstance(split, GatheredSplit):
+            split.keep(unseen_test_rows(request.earlier_rows, split.size, split.digests, request.notice))
+        return split
 
     def training_data(self, check: bool = True) -> Data:
         """The data that the run was trained on, which must be unchanged for the splits to hold."""

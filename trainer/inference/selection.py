@@ -93,7 +93,7 @@ def _score(path: Path, overrides: Sequence[Override]) -> _Scored:
     if not loader.validation_splits:
         raise Refused(f"{path} has no validation data, on which the members of an ensemble are chosen.")
     batches, answers = [], []
-    with run.runner.tuned():
+    with run.tuned():
         for split in loader.validation_splits:
             with closing(loader.steps(split, batch_size=_BATCH_SIZE)) as steps:
                 for step in steps:
@@ -204,7 +204,7 @@ def _evaluate(folder: Path, overrides: Sequence[Override]) -> Result:
     ensemble = load_ensemble(folder, "best", overrides, None)
     data, result = ensemble.training_data(), Result(folder, "finished", baseline_name=ensemble.task.trivial_name)
     evaluator = ensemble.evaluator(data)
-    with ensemble.runner.tuned():
+    with ensemble.tuned():
         if evaluator.loader.validation_splits:
             result.metrics = evaluator.validate()
         if "test" in data.splits:

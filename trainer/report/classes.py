@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.report.plots import Section
+from trainer.report.section import Section
 from trainer.report.thresholds import Floats, Ranking, calibration
 
 Classes = Sequence[int | str]

@@ -19,7 +19,7 @@ from trainer.report import classes
 from trainer.report.forecasts import forecasts
 from trainer.report.generations import generations
 from trainer.report.mistakes import worst_mistakes
-from trainer.report.plots import Section
+from trainer.report.section import Section
 from trainer.tasks.classification import Classification
 from trainer.tasks.multi_label import MultiLabel
 from trainer.tasks.regression import Regression
@@ -32,7 +32,7 @@ def explanation(run: Path, overrides: Sequence[Override]) -> list[Section]:
     sections = []
     try:
         trained = open_run(run, overrides=overrides)
-        with trained.runner.tuned():
+        with trained.tuned():
             for section in _sections(trained):
                 sections.append(section)
     except Exception as error:

@@ -9,7 +9,7 @@ from trainer.data.encoders.series import Windows
 from trainer.data.loading.windows import WindowSplit
 from trainer.data.readers.series.times import spell_times
 from trainer.inference.predictor import Predictor
-from trainer.report.plots import Section
+from trainer.report.section import Section
 
 _MOST_SHOWN = 6
 _HORIZONS_OF_HISTORY = 4

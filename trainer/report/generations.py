@@ -8,7 +8,7 @@ from trainer.data.source import Data
 from trainer.data.sources.chat import ChatSplit
 from trainer.inference.generation import generate
 from trainer.inference.predictor import Predictor
-from trainer.report.plots import Card, Section
+from trainer.report.section import Card, Section
 from trainer.report.text import shortened
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.sampling import Sampling

@@ -11,7 +11,8 @@ from trainer.data.source import Data
 from trainer.inference.diagnosis import Diagnosis
 from trainer.inference.originals import originals
 from trainer.inference.predictor import Predictor
-from trainer.report.plots import THUMBNAIL_SIDE, Card, Section, thumbnail
+from trainer.report.plots import THUMBNAIL_SIDE, thumbnail
+from trainer.report.section import Card, Section
 from trainer.report.text import number, shortened, value
 from trainer.tasks.classification import Classification
 from trainer.tasks.multi_label import MultiLabel

@@ -9,7 +9,7 @@ import jinja2
 from trainer import disk
 from trainer.config.overrides import Override
 from trainer.report.importance import importance
-from trainer.report.plots import Section
+from trainer.report.section import Section
 from trainer.report.summary import Summary, differing_keys, table_rows
 from trainer.report.text import by_split, duration, number, value
 from trainer.store.folder import ENSEMBLE_FILE, is_ensemble

@@ -5,7 +5,6 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib
@@ -139,24 +138,6 @@ class Plots:
             axes.scatter(predicted[::stride], (actual - predicted)[::stride], s=6, alpha=0.5, rasterized=True)
             axes.axhline(0, color="black", linewidth=0.8)
             axes.set(xlabel="predicted", ylabel="actual less predicted")
-
-
-@dataclass
-class Card:
-    """An image or a text, with some facts about it."""
-
-    facts: dict[str, str]
-    image_url: str = ""
-    text: str = ""
-
-
-@dataclass
-class Section:
-    heading: str
-    text: str = ""
-    rows: list[dict[str, Any]] = field(default_factory=list)
-    plots: Plots = field(default_factory=Plots)
-    cards: list[Card] = field(default_factory=list)
 
 
 def thumbnail(image: NDArray[Any]) -> str:

@@ -18,6 +18,7 @@ from trainer.data.batch import EMPTY, Batch, Padded
 from trainer.data.loading.order import Keys, Rows, keys_in_order
 from trainer.data.loading.rows import RowSplit
 from trainer.data.readers.changes import FileWatch
+from trainer.data.seen_rows import Digests, digest_rows
 from trainer.data.source import Epoch, Step, usual_memory_limit
 from trainer.schema import Field, Schema
 
@@ -44,6 +45,10 @@ class GatheredSplit(RowSplit):
     @abstractmethod
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
         """The inputs, in the schema's order, and the target."""
+
+    def digests(self) -> Digests:
+        """What tells each row of the arrays by its content, whether or not it is among `rows`."""
+        raise NotImplementedError
 
     def steps(self, epoch: Epoch) -> Generator[Step, None, None]:
         stored = sum(array.nbytes for array in self.arrays)
@@ -98,6 +103,11 @@ class ArraySplit(GatheredSplit):
         part = super().part(rows)
         part.on_device = None
         return part
+
+    def digests(self) -> Digests:
+        if self.has_target:
+            return digest_rows(self.arrays[:-1], self.arrays[-1])
+        return digest_rows(self.arrays, np.zeros(len(self.arrays[0]), np.float32))
 
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
         if epoch.device.type == "cuda" and self.on_device is None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,7 +26,7 @@ from trainer.data.loading.rows import checked_weights
 from trainer.data.loading.samples import with_mask
 from trainer.data.readers import array_files, files
 from trainer.data.readers.changes import FileWatch
-from trainer.data.seen_rows import Digests, SeenRows, digest_rows
+from trainer.data.seen_rows import SeenRows
 from trainer.data.source import Data, Inputs, Request, Source, Split, TargetKind
 from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge, suggest
@@ -74,9 +73,9 @@ class Arrays(Source):
         rows = holdout.random(len(train), labels.__getitem__ if has_classes else None)
         seen = SeenRows(request.earlier_rows, request.notice)
         nbytes = sum(array.nbytes for array in train.inputs.values())
-        rows = seen.follow(rows, partial(_digest_rows, whole), nbytes, holdout.lasting)
+        rows = seen.follow(rows, whole.digests, nbytes, holdout.lasting)
         for name, split in splits.items():
-            split.keep(seen.unseen(name, split.size, partial(_digest_rows, split)))
+            split.keep(seen.unseen(name, split.size, split.digests))
         splits |= {name: whole.part(chosen) for name, chosen in rows.items()}
 
         for split in splits.values():
@@ -201,12 +200,6 @@ def _as_split(part: _Part, schema: Schema) -> ArraySplit:
     if part.target is None:
         raise Refused(f"{part.where} has no array of targets, but the training data has.")
     return ArraySplit(inputs, encode_target(part.target, schema.target, part.where))
-
-
-def _digest_rows(split: ArraySplit) -> Digests:
-    if split.has_target:
-        return digest_rows(split.arrays[:-1], split.arrays[-1])
-    return digest_rows(split.arrays, np.zeros(len(split.arrays[0]), np.float32))
 
 
 def _weights(train: _Part, name: str) -> NDArray[Any]:

@@ -21,7 +21,8 @@ from trainer.data.loading.gathered import GatheredSplit, as_tensor, present
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files, text_files
 from trainer.data.readers.labelled_files import Labelled
-from trainer.data.source import Epoch, Inputs, Request, Split
+from trainer.data.seen_rows import Digests, digest_rows, digest_spans
+from trainer.data.source import Epoch, Inputs, Request
 from trainer.data.sources.labelled import LabelledSource, encode_labels
 from trainer.data.streams import buffered_collate
 from trainer.errors import Refused, abridge
@@ -33,10 +34,13 @@ _CHARACTERS_READ, _DOCUMENTS_AT_ONCE = 1 << 18, 512
 
 
 class DocumentSplit(GatheredSplit):
-    def __init__(self, entry: cache.Entry, target: np.ndarray, rows: Rows | None = None) -> None:
-        super().__init__(np.arange(len(target)) if rows is None else rows, list(entry.arrays.values()), 1)
+    def __init__(self, entry: cache.Entry, target: np.ndarray) -> None:
+        super().__init__(np.arange(len(target)), list(entry.arrays.values()), 1)
         self.inputs = [entry.arrays[name] for name in ("tokens", "weights") if name in entry.arrays]
         self.spans, self.target = entry.arrays["spans"], target
+
+    def digests(self) -> Digests:
+        return digest_rows([digest_spans(self.inputs[0], self.spans)], self.target)
 
     def batches_per_gather(self, epoch: Epoch) -> int:
         return 1  # each is padded to its own longest
@@ -86,8 +90,8 @@ class Documents(LabelledSource):
             request.notice(f"{share} are cut to their first {encoder.context} tokens. data.context sets that.")
         return entry
 
-    def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split:
-        return DocumentSplit(decoded, labels, rows)
+    def as_split(self, decoded: cache.Entry, labels: np.ndarray) -> DocumentSplit:
+        return DocumentSplit(decoded, labels)
 
     def unlabelled(
         self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request

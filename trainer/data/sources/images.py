@@ -23,7 +23,7 @@ from trainer.data.readers import files, pictures
 from trainer.data.readers.folders import Walker
 from trainer.data.readers.labelled_files import Labelled, describe_unreadable, partition
 from trainer.data.readers.pictures import SUFFIXES, Framing
-from trainer.data.source import Epoch, Inputs, Request, Split
+from trainer.data.source import Epoch, Inputs, Request
 from trainer.data.sources.labelled import LabelledSource
 from trainer.errors import Refused, abridge
 from trainer.schema import Field, Schema
@@ -33,8 +33,8 @@ Side = Annotated[int, Within(at_least=1, below=4097)]
 
 
 class ImageSplit(ArraySplit):
-    def __init__(self, images: np.ndarray, target: np.ndarray, rows: Rows | None, augment: Augment) -> None:
-        super().__init__({"input": images}, target, rows)
+    def __init__(self, images: np.ndarray, target: np.ndarray, augment: Augment) -> None:
+        super().__init__({"input": images}, target)
         self.augment, self.augments = augment, augment.augments
 
     def batches(self, chunk: list[Keys], epoch: Epoch) -> list[Batch]:
@@ -111,8 +111,8 @@ class Images(Augment, LabelledSource):
         framing = encoder.to_json() | {"target": None}  # so that one entry serves every fold
         return cache.cached(abridge(found.paths, 2), [found.paths, framing], found.stamp, decode)
 
-    def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split:
-        return ImageSplit(decoded.arrays["images"], labels, rows, self)
+    def as_split(self, decoded: cache.Entry, labels: np.ndarray) -> ImageSplit:
+        return ImageSplit(decoded.arrays["images"], labels, self)
 
     def unlabelled(
         self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request

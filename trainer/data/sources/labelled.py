@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,11 +11,12 @@ import numpy as np
 from trainer.data import cache
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import describe_target, encode_target, with_statistics
+from trainer.data.loading.gathered import GatheredSplit
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files, labelled_files
 from trainer.data.readers.labelled_files import Labelled
 from trainer.data.readers.table.layout import Format
-from trainer.data.seen_rows import Digests, SeenRows, digest_rows, digest_spans
+from trainer.data.seen_rows import SeenRows
 from trainer.data.source import Data, Request, Source, Split
 from trainer.data.splitting import Holdout
 from trainer.errors import abridge
@@ -51,7 +51,7 @@ class LabelledSource(Format, Source):
         """Its notes hold a `digest` of the content."""
 
     @abstractmethod
-    def as_split(self, decoded: cache.Entry, labels: np.ndarray, rows: Rows | None = None) -> Split: ...
+    def as_split(self, decoded: cache.Entry, labels: np.ndarray) -> GatheredSplit: ...
 
     def load(self, request: Request) -> Data:
         return self.load_labelled(self.split_paths(request), request)
@@ -70,16 +70,15 @@ class LabelledSource(Format, Source):
 
         encoder = self.fit(found["train"], rows["train"], target, request)
         decoded = {split: self.decode(samples, encoder, request) for split, samples in found.items()}
-        digests = {split: partial(_digests, decoded[split], labels[split]) for split in found}
+        whole = {split: self.as_split(decoded[split], labels[split]) for split in found}
         seen = SeenRows(request.earlier_rows, request.notice)
         nbytes = sum(array.nbytes for array in decoded["train"].arrays.values())
-        rows = seen.follow(rows, digests["train"], nbytes, holdout.lasting)
+        rows = seen.follow(rows, whole["train"].digests, nbytes, holdout.lasting)
         encoder = replace(encoder, target=with_statistics(target, label_of, rows["train"]))
-        splits = {split: self.as_split(decoded["train"], labels["train"], chosen) for split, chosen in rows.items()}
-        for split in found:
-            if split != "train":
-                unseen = seen.unseen(split, len(labels[split]), digests[split])
-                splits[split] = self.as_split(decoded[split], labels[split], unseen)
+        splits: dict[str, Split] = {split: whole["train"].part(chosen) for split, chosen in rows.items()}
+        for name, split in whole.items():
+            if name != "train":
+                splits[name] = split.part(seen.unseen(name, split.size, split.digests))
         fingerprints = {
             files.key_of(split): {"name": abridge(paths[split]), "digest": entry.notes["digest"]}
             for split, entry in decoded.items()
@@ -107,14 +106,6 @@ class LabelledSource(Format, Source):
         from trainer.data.readers.table.listing import Listing
 
         return Listing(paths, self, self.column, self.target, self.likeness)
-
-
-def _digests(decoded: cache.Entry, labels: np.ndarray) -> Digests:
-    """Of each document's tokens, or each image's pixels."""
-    arrays = decoded.arrays
-    return digest_rows(
-        [digest_spans(arrays["tokens"], arrays["spans"]) if "spans" in arrays else arrays["images"]], labels
-    )
 
 
 def encode_labels(found: Labelled, target: Field) -> np.ndarray:

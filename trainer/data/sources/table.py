@@ -31,7 +31,7 @@ from trainer.data.readers.table.reading import TableKeys
 from trainer.data.readers.table.row_digests import row_digests
 from trainer.data.readers.table.shards import Shards, list_files
 from trainer.data.readers.table.store import Selection, Store, cached_store, stores_in_passing
-from trainer.data.seen_rows import SeenRows
+from trainer.data.seen_rows import Digests, SeenRows
 from trainer.data.source import Data, Epoch, Inputs, Request, Source, Split
 from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge
@@ -42,9 +42,12 @@ _VALUES_AT_ONCE = 1 << 22  # in the vectors that are predicted together
 
 
 class TableSplit(GatheredSplit):
-    def __init__(self, vectors: Vectors, targets: Targets, rows: Rows) -> None:
+    def __init__(self, vectors: Vectors, targets: Targets, rows: Rows, input_names: list[str]) -> None:
         super().__init__(rows, list(vectors.store.arrays.values()), vectors.vectorizer.width)
-        self.vectors, self.targets = vectors, targets
+        self.vectors, self.targets, self.input_names = vectors, targets, input_names
+
+    def digests(self) -> Digests:
+        return row_digests(self.vectors.store, self.input_names, self.targets)
 
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Tensor], Tensor]:
         assert epoch.schema.target
@@ -82,14 +85,14 @@ class Table(TableKeys, Source):
         encoder = self._fit(store, rows["train"], target, means, earlier)
         training, held_out = Vectors(encoder.vectorizer, store, means), Vectors(encoder.vectorizer, store)
         splits = {
-            name: TableSplit(training if name == "train" else held_out, targets, chosen)
+            name: TableSplit(training if name == "train" else held_out, targets, chosen, inputs)
             for name, chosen in rows.items()
         }
         if weights := store.roles["weights"]:
             splits["train"].weights = checked_weights(store.values(weights), f"the column {weights}")
         for name in [name for name in paths if name != "train"]:
             splits[name] = split = self.labelled(paths[name], encoder.schema, encoder, request)
-            split.keep(seen.unseen(name, split.size, partial(row_digests, split.vectors.store, inputs, split.targets)))
+            split.keep(seen.unseen(name, split.size, split.digests))
 
         uses = {store.roles["key"]: "split", store.roles["weights"]: "weight"} | dict.fromkeys(inputs, "input")
         details = store.details(uses | dict.fromkeys(target.columns, "target"))
@@ -107,7 +110,7 @@ class Table(TableKeys, Source):
         remarks = [*table_checks.odd_classes(store, encoder.target, 0, self.labels), *novelty.notices()]
         for remark in remarks:
             request.notice(f"{paths[0].name}: {remark}")
-        return TableSplit(vectors, targets, np.arange(len(store)))
+        return TableSplit(vectors, targets, np.arange(len(store)), [column.name for column in encoder.input_columns])
 
     def unlabelled(
         self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request

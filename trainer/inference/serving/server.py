@@ -116,14 +116,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 def serve(trained: Predictor, listener: socket.socket, limits: Limits, log: Callable[[str], None]) -> int | None:
     """Answer requests until a stop signal comes, and return its number."""
-    trained.speed_up()
     endpoints = Endpoints(Answerer(trained, limits), limits, log)
     options = uvicorn.Config(
         endpoints.app(), log_level="error", access_log=False, lifespan="off", ws="none", proxy_headers=False
     )
     server = _Server(options)
     host, port = listener.getsockname()[:2]
-    with stop_requests(patience=None) as server.stop, closing(endpoints.batcher), trained.runner.tuned():
+    with stop_requests(patience=None) as server.stop, closing(endpoints.batcher), trained.tuned():
         log(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}: POST /predict, GET /schema, GET /health")
         server.run([listener])
     return server.stop.signal
