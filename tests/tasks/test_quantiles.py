@@ -6,8 +6,6 @@ import pytest
 from harness import assert_close_runs, assert_equal_runs
 from sklearn.metrics import mean_pinball_loss
 
-import trainer
-
 BOTH = "task.quantiles=[0.9,0.1]"
 
 
@@ -53,10 +51,29 @@ def test_a_forecasts_intervals_cover_their_share_and_widen_with_the_horizon(cli)
     cli("predict run walks.csv out=p.csv")
     table = pd.read_csv("p.csv")
     assert 0.75 < covered(table, walks[:, 42:].ravel()) < 0.85
-    scored, final = (trainer.load("run", checkpoint=name).task.intervals.stretch for name in ("best", "final"))
-    assert scored != final  # the test split has had its say
     width = (table["prediction_q0.9"] - table["prediction_q0.1"]).to_numpy().reshape(600, 6)
     assert np.median(width[:, 5] / width[:, 0]) == pytest.approx(6**0.5, rel=0.25)
+
+
+def coverage_of_noise(cli, noise, options):
+    """Of the last six steps of each row, which the run is not given."""
+    count, length = noise[:, :-6].shape
+    rows = {"id": np.arange(count).repeat(length), "t": np.tile(np.arange(length), count), "y": noise[:, :-6].ravel()}
+    pd.DataFrame(rows).to_csv("noise.csv", index=False)
+    cli.fit("run", "config=series data.path=noise.csv data.horizon=6 data.context=24 data.season=1", options, BOTH)
+    cli("predict run noise.csv out=p.csv")
+    return covered(pd.read_csv("p.csv"), noise[:, -6:].ravel())
+
+
+def test_a_rough_spell_in_the_held_out_steps_does_not_widen_the_intervals_for_good(cli):
+    noise = np.random.default_rng(0).normal(size=(200, 306))
+    noise[:, 264:276] *= 5
+    assert 0.75 < coverage_of_noise(cli, noise, "data.split_rows=[240,24,36] train.steps=30") < 0.85
+
+
+def test_a_refitted_model_that_learnt_its_windows_by_heart_still_has_wide_intervals(cli):
+    noise = np.random.default_rng(0).normal(size=(40, 66))
+    assert coverage_of_noise(cli, noise, "model.learning=1 train.steps=400 train.eval_every=400") > 0.65
 
 
 def test_quantiles_resume_exactly_and_do_not_depend_on_how_the_batch_is_cut(cli):

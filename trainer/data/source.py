@@ -88,7 +88,8 @@ class Data:
     fingerprints: dict[str, dict[str, str]]  # config key -> the `name` and `digest` of what it held
     other_reading: Schema | None = None  # a second way to present the same data, for a model that rejects the first
     encoder: Encoder | None = None  # what was fitted on the training split
-    refit_split: Callable[[], Split] | None = None  # every row, to train on once the scores are taken
+    # For training once more when the scores are taken: "train" has every row, and "val" some of them to calibrate on.
+    refit_splits: Callable[[], dict[str, Split]] | None = None
     details: list[dict[str, str]] = field(default_factory=list)  # a table to show the user
     seen: SeenRows | None = None  # which rows train, where the source can tell its rows by their content
 

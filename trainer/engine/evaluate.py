@@ -71,9 +71,9 @@ class Evaluator:
             scores["val/count"] = sum(found["count"] for found in by_split)
         return scores
 
-    def score_beside_baseline(self, split: str, measured: list[Any] | None = None) -> tuple[Scores, Scores]:
-        """The baseline's scores and the model's, from one pass. The model's rows are added to `measured`."""
-        baseline, scores = self._score(split, baseline=_has_baseline(self.objective.task), measured=measured)
+    def score_beside_baseline(self, split: str) -> tuple[Scores, Scores]:
+        """The baseline's scores and the model's, from one pass."""
+        baseline, scores = self._score(split, baseline=_has_baseline(self.objective.task))
         return _prefixed(split, baseline), _prefixed(split, scores)
 
     def score_baseline(self, split: str) -> Scores:

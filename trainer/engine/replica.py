@@ -4,7 +4,6 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from trainer.config.imports import user_module_digests
 from trainer.config.settings import Config
@@ -122,12 +121,11 @@ def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> R
             loop = Loop(state, folder, observer, stop, began)
             result.status = loop.run()
             if result.status in ("finished", "stopped_early"):
-                test_rows: list[Any] = []
-                result.baseline, result.metrics = _test_best(state, loop, folder, test_rows)
+                result.baseline, result.metrics = _test_best(state, loop, folder)
                 result.baseline_name = state.task.trivial_name if result.baseline else ""
                 _say_if_beaten(progress.best_metrics | result.metrics, result, observer)
-                if state.loader.data.refit_split:
-                    result.refitted = refit(state, test_rows, folder, observer, stop, began)
+                if state.loader.data.refit_splits:
+                    result.refitted = refit(state, folder, observer, stop, began)
                     result.status = result.status if result.refitted else "paused"
         except Paused:  # in the final test, which a resumed run takes again
             result.status = "paused"
@@ -152,7 +150,7 @@ def _say_if_beaten(metrics: Scores, result: Result, observer: Observer) -> None:
             )
 
 
-def _test_best(state: TrainState, loop: Loop, folder: Path, measured: list[Any]) -> tuple[Scores, Scores]:
+def _test_best(state: TrainState, loop: Loop, folder: Path) -> tuple[Scores, Scores]:
     """The baseline's scores, and the best checkpoint's on the test split."""
     group, progress, splits = state.runner.group, state.progress, state.loader.data.splits
     if "test" not in splits:
@@ -161,8 +159,8 @@ def _test_best(state: TrainState, loop: Loop, folder: Path, measured: list[Any])
     state.objective.context.step = best
     if best == progress.step:
         with state.scored_weights():
-            return loop.evaluator().score_beside_baseline("test", measured)
+            return loop.evaluator().score_beside_baseline("test")
     with group.sharing_errors():
         stored = Checkpoints(folder).open_scored(best) if group.is_leader else None
     load_scored(state.objective, receive(group.broadcast(stored), state.objective, state.strategy))
-    return loop.evaluator().score_beside_baseline("test", measured)
+    return loop.evaluator().score_beside_baseline("test")

@@ -62,13 +62,13 @@ class Quantiles(nn.Module):
         bins = ((needed.log() / math.log(_MOST_STRETCH) + 1) * _BINS / 2).nan_to_num().clamp(0, _BINS - 1).long()
         return torch.cat([torch.tensor([samples]), bins.flatten().bincount(minlength=_BINS).cpu()])[None]
 
-    def calibrate(self, rows: Tensor, share: float) -> None:
-        """Go this share of the way to the stretch that the rows of `count_stretches` call for; less if they are few."""
+    def calibrate(self, rows: Tensor) -> None:
+        """Go to the stretch that the rows of `count_stretches` call for, or part of the way if the samples are few."""
         samples, counts = int(rows[:, 0].sum()), rows[:, 1:].sum(0)
         wanted = (self.levels[-1] if self.has_upper else 1) - (self.levels[0] if self.has_lower else 0)
         if wanted < 1 and counts.sum():
             enough = int((counts.cumsum(0) < wanted * counts.sum()).sum()) + 0.5
-            trust = share * samples / (samples + _SAMPLES_FOR_HALF_TRUST)
+            trust = samples / (samples + _SAMPLES_FOR_HALF_TRUST)
             self.stretch.mul_(_MOST_STRETCH ** (trust * (2 * enough / _BINS - 1)))
 
     def _centre(self, point: Tensor, quantiles: Tensor) -> Tensor:

@@ -108,9 +108,9 @@ class Regression(Task):
         if self.quantiles:
             self.intervals.stretch.fill_(1)
 
-    def calibrate(self, rows: dict[str, Any], share: float = 1.0) -> None:
+    def calibrate(self, rows: dict[str, Any]) -> None:
         if self.quantiles:
-            self.intervals.calibrate(rows["stretches"], share)
+            self.intervals.calibrate(rows["stretches"])
 
     def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         values, target = self._aligned(output, batch, standard=False)

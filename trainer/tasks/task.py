@@ -217,11 +217,8 @@ class Task(nn.Module):
     def clear_calibration(self) -> None:
         """Called before validation, so that its scores owe nothing to an earlier `calibrate`."""
 
-    def calibrate(self, rows: dict[str, Any], share: float = 1.0) -> None:
-        """Called after validation with all that `measure` gave, to set buffers that the checkpoint then holds.
-
-        A refit calls it again with the test split's rows, which are to have this `share` of the say.
-        """
+    def calibrate(self, rows: dict[str, Any]) -> None:
+        """Called after validation with all that `measure` gave, to set buffers that the checkpoint then holds."""
 
     def given_to(self, metric: Metric, output: Any, compared: tuple[Any, ...]) -> tuple[Any, ...]:
         """What one metric gets of the output and target that are `compared`."""

@@ -18,7 +18,7 @@ from trainer.errors import Refused
 
 Span = tuple[Steps, Steps]  # for each series, where the split starts and stops
 # Neighbouring windows are so alike that scoring more would add time and no precision.
-_MOST_WINDOWS = {"val": 5_000, "test": 50_000}
+MOST_WINDOWS = {"val": 5_000, "test": 50_000}
 
 
 class WindowSplit(GatheredSplit):
@@ -33,7 +33,7 @@ class WindowSplit(GatheredSplit):
         overruns = (origin_stops > first_origins) & (origin_stops - 1 + encoder.horizon > self.stops)
         self.has_gaps = any(grid.has_gaps[place] for place in self.targets)
         self.is_masked = self.has_gaps or bool(overruns.any())
-        samples = self._samples(ranges(first_origins, origin_stops), _MOST_WINDOWS.get(split))
+        samples = self._samples(ranges(first_origins, origin_stops), MOST_WINDOWS.get(split))
         if not len(samples):
             raise Refused(
                 f"{name} has {(span[1] - span[0]).max():,} steps{' at most' * (len(grid) > 1)}, too few with a value "
@@ -86,9 +86,8 @@ class WindowSplit(GatheredSplit):
 
     def _samples(self, origins: Steps, most: int | None) -> Rows:
         encoder, count = self.encoder, self.encoder.samples_per_origin
-        if encoder.arguments and most and len(origins) * count > most:
-            chosen = np.random.default_rng(0).choice(len(origins), max(1, most // count), replace=False)
-            origins = origins[np.sort(chosen)]
+        if encoder.arguments and most:
+            origins = sample_of(origins, max(1, most // count))
         number_type = np.int32 if self.grid.stops[-1] * count < 2**31 else np.int64
         samples: Rows = np.add.outer(origins * count, np.arange(count), dtype=number_type, casting="unsafe")
         if not (self.has_gaps and encoder.skips_blank_end):
@@ -103,3 +102,10 @@ class WindowSplit(GatheredSplit):
             )
             cache.release([self.grid.filled, self.grid.observed])
         return samples[is_useful if encoder.arguments else is_useful.any(1, keepdims=True)]
+
+
+def sample_of(rows: NDArray[Any], most: int) -> NDArray[Any]:
+    """At most so many of the rows, in their order, and the same ones every time."""
+    if len(rows) <= most:
+        return rows
+    return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]

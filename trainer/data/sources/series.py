@@ -16,7 +16,7 @@ from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.series import NAMED_INPUTS, SeriesEncoder, Windows
 from trainer.data.encoders.series_fitting import Wishes, fit_encoder
 from trainer.data.encoders.series_statistics import error_scales
-from trainer.data.loading.windows import Span, WindowSplit
+from trainer.data.loading.windows import MOST_WINDOWS, Span, WindowSplit, sample_of
 from trainer.data.readers import files
 from trainer.data.readers.series.columns import MOST_WORDS, Named, as_stored, find_layout
 from trainer.data.readers.series.frequency import Frequency
@@ -81,7 +81,7 @@ class Series(TableKeys, Source):
             bool(arguments) and np.median(ends - grid.starts) < _LONG_SERIES if self.refit == "auto" else self.refit
         )
         if refits and len(spans) > 1 and not request.config.limit:
-            data.refit_split = partial(_all_steps, grid, encoder)
+            data.refit_splits = partial(_refit_splits, grid, encoder)
         return data
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
@@ -172,10 +172,11 @@ class Series(TableKeys, Source):
         return {name: span for name, span in spans.items() if name == "train" or (span[1] > span[0]).any()}
 
 
-def _all_steps(grid: Grid, encoder: SeriesEncoder) -> Split:
+def _refit_splits(grid: Grid, encoder: SeriesEncoder) -> dict[str, Split]:
     ends = _ends(grid, encoder)
     scales = error_scales(grid, grid.places(encoder.target.columns), ends, encoder.target.season)
-    return WindowSplit(grid, encoder, (grid.starts, ends), scales, "train", grid.name)
+    everything = WindowSplit(grid, encoder, (grid.starts, ends), scales, "train", grid.name)
+    return {"train": everything, "val": everything.part(sample_of(everything.rows, MOST_WINDOWS["val"]))}
 
 
 def _steps_to_hold(lengths: Steps, share: float) -> int:
