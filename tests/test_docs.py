@@ -30,7 +30,8 @@ def write_readers_files():
     samples.write_images("photos")
     samples.write_series("load.csv", 600)
     Path("book.txt").write_text("ROMEO: so fine, and then so grim.\n" * 200)
-    np.savez("train.npz", **np.load("blobs.npz"))
+    for name in ("train.npz", "near.npz", "far.npz"):
+        np.savez(name, **np.load("blobs.npz"))
 
 
 def shortened(words):

@@ -1,11 +1,11 @@
-"""Each of examples/ learns, and the GAN and SimCLR take the steps of a hand-written loop."""
+"""Each of examples/ learns, and most are shown to take the steps of a hand-written loop."""
 
 import runpy
 
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, Run, assert_close_runs
+from harness import ROOT, Run, assert_close_runs, assert_equal_runs
 from PIL import Image
 from torch.nn import functional as F
 
@@ -80,6 +80,44 @@ def test_simclr_takes_the_steps_of_a_hand_written_loop(cli):
         optimizer.step()
     torch.testing.assert_close(run.weights(), model.state_dict(), rtol=1e-4, atol=1e-5)
     assert run.weights(part="task_tensors")["log_temperature"].item() == pytest.approx(task.log_temperature.item())
+
+
+def test_moco_takes_the_steps_of_a_hand_written_loop_that_drops_its_last_batch(cli):
+    images, keys = same_image(19)
+    options = f"{config('moco')} {keys} data.batch_size=8 model.width=8 model.queue_size=16 schedule=constant"
+    assert "last batch has 3 samples" in cli.refused("fit", options, "data.drop_last=false")
+    run = cli.fit("run", options)
+    torch.manual_seed(0)
+    model = source("moco")["Moco"](width=8, queue_size=16)
+    optimizer = torch.optim.SGD(model.encoder.parameters(), 0.03, momentum=0.9)
+    for step in range(4):
+        torch.manual_seed(derive(0, "step", step, 0))
+        scores = model(*(images[:8] + 0.5 * torch.randn(8, 1, 28, 28) for _ in range(2))) / 0.2
+        optimizer.zero_grad()
+        F.cross_entropy(scores, torch.zeros(8, dtype=torch.long)).backward()
+        optimizer.step()
+    torch.testing.assert_close(run.weights(), model.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_the_word_lstm_carries_its_state_as_a_hand_written_loop_does_also_across_a_resume(cli):
+    options = f"{config('word_lstm')} vocabulary=50 model.dropout=0 optim.lr=2 data.limit=4 train.epochs=2"
+    run = cli.fit("run", options)
+    resumed = cli.fit("resumed", options, "train.stop_at=6")
+    cli("resume resumed")
+    assert_equal_runs(run, resumed)
+    torch.manual_seed(0)
+    example = source("word_lstm")
+    model, batches = example["WordLstm"](50, dropout=0), list(example["Windows"](50, (0, 0.9)))[:4]
+    optimizer = torch.optim.SGD(model.parameters(), 2)
+    for _ in range(2):
+        hidden = None
+        for inputs, next_words in batches:
+            scores, hidden = model(inputs["words"], hidden and [state.detach() for state in hidden])
+            optimizer.zero_grad()
+            F.cross_entropy(scores.permute(0, 2, 1), next_words).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+            optimizer.step()
+    torch.testing.assert_close(run.weights(), model.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 def test_the_diffusion_model_draws_points_on_the_ring(cli):

@@ -57,10 +57,16 @@ def abridge(values: Iterable[object], most: int = 12) -> str:
 
 def user_frames(error: BaseException) -> str:
     """The part of the traceback that lies in the user's own files; empty if none does."""
-    libraries = (str(Path(__file__).parent), *(sysconfig.get_path(p) for p in ("stdlib", "purelib", "platlib")))
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename.endswith(".py") and not frame.filename.startswith(libraries)]
-    return "".join(traceback.format_list(own))
+    return "".join(traceback.format_list([frame for frame in frames if _is_users(Path(frame.filename))]))
+
+
+def _is_users(file: Path) -> bool:
+    # By the folder's name, since an environment may draw on the packages of another.
+    is_installed = "site-packages" in file.parts or "dist-packages" in file.parts
+    is_ours = file.is_relative_to(Path(__file__).parent)
+    is_pythons = file.is_relative_to(sysconfig.get_path("stdlib"))
+    return file.suffix == ".py" and not (is_installed or is_ours or is_pythons)
 
 
 def explain(error: BaseException) -> str:

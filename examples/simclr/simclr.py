@@ -20,9 +20,8 @@ class Contrastive(trainer.Task):
 
     def view(self, images):
         """Each image stretched, turned and shifted at random."""
-        transforms = torch.eye(2, 3, device=images.device) + self.distortion * torch.randn(
-            len(images), 2, 3, device=images.device
-        )
+        noise = torch.randn(len(images), 2, 3, device=images.device)
+        transforms = torch.eye(2, 3, device=images.device) + self.distortion * noise
         grid = F.affine_grid(transforms, images.shape, align_corners=False)
         return F.grid_sample(images, grid, align_corners=False)
 

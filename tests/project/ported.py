@@ -44,3 +44,31 @@ class Net(nn.Module):
 
 def hits(scores, labels):
     return ((scores > 0).long() == labels).float().mean()
+
+
+class NotOfOne(nn.Linear):
+    """Takes the trial batch and full ones, but not a last batch of one sample."""
+
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+
+    def forward(self, x):
+        assert len(x) > 1
+        return super().forward(x)
+
+
+def graph(nodes=100):
+    """One batch: the whole graph, with a label for a fifth of its nodes."""
+    generator = torch.Generator().manual_seed(0)
+    links = (torch.rand(nodes, nodes, generator=generator) < 0.05).float() + torch.eye(nodes)
+    labels = torch.randint(3, (nodes,), generator=generator).where(torch.arange(nodes) < nodes // 5, -100)
+    return [((torch.randn(nodes, 6, generator=generator), (links / links.sum(1, keepdim=True)).to_sparse()), labels)]
+
+
+class GraphNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, 8), nn.Linear(8, 3)
+
+    def forward(self, features, links):
+        return links @ self.second((links @ self.first(features)).relu())

@@ -59,6 +59,7 @@ class DataConfig(Slot):
     weights: NameOrPath[str | None] = None
     ignore_index: int | None = None  # The label that is no class. By default the loss's `ignore_index`, or -100.
     batch_size: Loading[Count] = 64  # Samples for each step, over all replicas. Evaluation takes four times as many.
+    drop_last: Loading[bool] = False  # Leave out an epoch's last batch if it is short. In training only.
     # For a slow `Dataset`, or for images. Never changes results.
     workers: Loading[Incidental[Literal["auto", 0] | Parallelism]] = "auto"
     # Larger data stays on disk. By default half of what is free.

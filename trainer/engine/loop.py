@@ -11,6 +11,7 @@ from trainer.data.source import Step
 from trainer.engine.callbacks import Run
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.events import Observer
+from trainer.engine.loader import DROP_LAST_ADVICE
 from trainer.engine.state import TrainState
 from trainer.engine.step import Stepper
 from trainer.errors import Failed
@@ -77,7 +78,12 @@ class Loop:
         logs = evaluates or _is_due(number, config.log_every)
 
         rates = [phase.scheduler.before_step(progress.step, progress.epoch) for phase in state.phases]
-        save_requested = self.stepper(step, self._wants_to_save(), logs_norm=logs)
+        try:
+            save_requested = self.stepper(step, self._wants_to_save(), logs_norm=logs)
+        except Exception as error:
+            if step.last and state.loader.short_batch_size:
+                error.add_note(f"This was an epoch's last batch, of {step.size} samples. {DROP_LAST_ADVICE}")
+            raise
         progress.advance(step)
         for phase in state.phases:
             phase.scheduler.after_step(step.last)
@@ -104,8 +110,7 @@ class Loop:
         progress = self.progress
         while True:
             epoch = progress.epoch
-            place = {"number": epoch, "position": progress.position, "cursor": progress.cursor}
-            with closing(self.state.loader.steps("train", training=True, **place)) as steps:
+            with closing(self.state.loader.training_steps(epoch, progress.position, cursor=progress.cursor)) as steps:
                 while step := self._read(steps):
                     self._charge("data")
                     yield step

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from trainer import __version__
+from trainer.data.source import Split
 from trainer.engine.events import Overview
 from trainer.engine.state import TrainState
 from trainer.processes import cores
@@ -26,9 +27,9 @@ def of(state: TrainState, folder: Path) -> Overview:
 def facts(state: TrainState) -> dict[str, str]:
     """A line for each heading."""
     schema, splits = state.loader.data.schema, state.loader.data.splits
-    sizes = {name: splits[name].size for name in ("train", *state.loader.validation_splits, "test") if name in splits}
+    names = [name for name in ("train", *state.loader.validation_splits, "test") if name in splits]
     return {
-        "data": ", ".join(f"{'a stream of' if size is None else f'{size:,}'} {name}" for name, size in sizes.items()),
+        "data": ", ".join(_split(name, splits[name]) for name in names),
         "input": schema.describe_inputs(),
         "target": str(schema.target or "none, or not one tensor"),
         "model": _model(state),
@@ -36,6 +37,13 @@ def facts(state: TrainState) -> dict[str, str]:
         "recipe": _recipe(state),
         "runner": _runner(state.runner),
     }
+
+
+def _split(name: str, split: Split) -> str:
+    if split.size is not None:
+        return f"{split.size:,} {name}"
+    batches = split.steps_per_epoch(1)  # known without the samples' count only if the batches come ready
+    return f"a {name} stream" if batches is None else f"{batches:,} {name} batch{'es' * (batches != 1)}"
 
 
 def _model(state: TrainState) -> str:
@@ -68,7 +76,8 @@ def _recipe(state: TrainState) -> str:
     if any(phase.optimizer.decays for phase in state.phases):
         optimizer += " with no decay on norms and biases"
     length = _plural(config.train.epochs, "epoch") if config.train.epochs else _plural(config.train.steps or 0, "step")
-    return f"{optimizer}, {config.schedule.component.name} schedule, {length} in batches of {config.data.batch_size}"
+    batches = "the dataset's batches" if state.loader.has_ready_batches else f"batches of {config.data.batch_size}"
+    return f"{optimizer}, {config.schedule.component.name} schedule, {length} in {batches}"
 
 
 def _runner(runner: Runner) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -15,11 +16,11 @@ from trainer.data.batch import Batch, map_tensors
 from trainer.engine.dry_run import probes
 from trainer.engine.dry_run.call_pattern import CallPattern
 from trainer.engine.dry_run.tracing import MISFITS, Layer, traced
-from trainer.engine.loader import Loader
+from trainer.engine.loader import DROP_LAST_ADVICE, Loader
 from trainer.engine.means import qualified
 from trainer.engine.modes import Modes
 from trainer.engine.objective import Objective
-from trainer.errors import Refused, abridge, user_frames
+from trainer.errors import Refused, abridge, explain, user_frames
 from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.phases import PhasePlan, paused, plan_phases
@@ -55,13 +56,21 @@ class Trier:
         self.config = config
         self.modes = Modes(objective)
         self.phases = plan_phases(config.optim, NamedParameters(objective.model, objective.task_tensors))
-        micro = config.train.micro_batch_size
-        share = math.ceil(config.data.batch_size / objective.runner.choices.replicas)
-        size = share if at_full_size else min(_TRIAL_SAMPLES, config.data.batch_size)
-        size = min(size, micro) if isinstance(micro, int) else size
+        self.loader = loader
         self.samples = loader.first_batch("train", _CHECKED_TARGETS if config.task.loss else probes.SAMPLES)
-        self.batches = {split: loader.first_batch(split, size) for split in loader.data.splits}
+        self.batches = {split: self._trial_batch(split, at_full_size) for split in loader.data.splits}
         self.seen = DryRun(self.batches["train"])
+
+    def _trial_batch(self, split: str, at_full_size: bool) -> Batch:
+        """A few samples or, at full size, as many as one pass of a real step has."""
+        batch_size, micro = self.config.data.batch_size, self.config.train.micro_batch_size
+        if at_full_size:
+            batch = self.loader.first_batch(split, sys.maxsize if self.loader.has_ready_batches else batch_size)
+            whole = batch.size if self.loader.has_ready_batches else batch_size
+            batch = batch.head(math.ceil(whole / self.objective.runner.choices.replicas))
+        else:
+            batch = self.loader.first_batch(split, min(_TRIAL_SAMPLES, batch_size))
+        return batch.head(micro) if isinstance(micro, int) else batch
 
     def run(self) -> DryRun:
         criterion = self.task.criterion
@@ -77,6 +86,22 @@ class Trier:
         self._try_own_optimizers()
         self.seen.notices += probes.settle_traits(self.objective, self.modes, self.config, self.samples)
         return self.seen
+
+    def try_short_batch(self) -> None:
+        """Refuse a model that takes only full batches now, and not at the end of the first epoch."""
+        full, size = self.batches["train"], self.loader.short_batch_size
+        full_steps = (self.loader.data.splits["train"].size or 0) // self.config.data.batch_size
+        is_reached = (self.objective.context.total_steps or math.inf) > full_steps
+        if not (size and is_reached and full.size == self.config.data.batch_size):
+            return
+        self.batches["train"] = full.head(size)
+        try:
+            self._try_training()
+        except Exception as error:
+            advice = f"An epoch's last batch has {size} samples, and fails. {DROP_LAST_ADVICE}"
+            raise Refused(f"{advice}\n{explain(error)}") from None
+        finally:
+            self.batches["train"] = full
 
     def try_batches(self) -> None:
         """Forward, loss and backward on a training batch; forward, loss and metrics on one of each other split."""

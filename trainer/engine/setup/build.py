@@ -11,6 +11,7 @@ from trainer.data.source import Data
 from trainer.engine.callbacks import Callbacks, build_callbacks
 from trainer.engine.dry_run.dry_run import DryRun
 from trainer.engine.events import Observer
+from trainer.engine.loader import Loader, steps_per_epoch
 from trainer.engine.means import RunningMeans
 from trainer.engine.modes import Modes
 from trainer.engine.objective import LossTraits, Objective
@@ -51,7 +52,7 @@ def build(
         unsaved_base = fine_tuning.base_to_store(model) if group.is_leader and not checkpoint else {}
         if runner.half_type:
             fine_tuning.narrow_frozen_weights(model, runner.half_type)
-        _refuse_uncuttable(config, objective.traits, runner.choices.replicas)
+        _refuse_uncuttable(config, objective.traits, loader)
         for notice in _notices(loader.data.schema, objective, modes, dry_run):
             observer.notice(notice)
 
@@ -119,16 +120,17 @@ def _build_phases(config: Config, parameters: NamedParameters, length: Length, h
 
 
 def _length(config: Config, data: Data) -> Length:
-    per_epoch = data.splits["train"].steps_per_epoch(config.data.batch_size)
+    per_epoch = steps_per_epoch(data, config.data)
     if per_epoch is None:
         return Length(config.train.steps, config.train.epochs)
     steps = config.train.steps or (config.train.epochs or 0) * per_epoch
     return Length(steps, math.ceil(steps / per_epoch))
 
 
-def _refuse_uncuttable(config: Config, traits: LossTraits, replicas: int) -> None:
+def _refuse_uncuttable(config: Config, traits: LossTraits, loader: Loader) -> None:
     micro = config.train.micro_batch_size
-    is_cut = replicas > 1 or micro == "auto" or (micro or math.inf) < config.data.batch_size
+    batch_size = math.inf if loader.has_ready_batches else config.data.batch_size
+    is_cut = loader.runner.choices.replicas > 1 or micro == "auto" or (micro or math.inf) < batch_size
     if is_cut and traits.whole_batch and traits.output_axes is None:
         raise Refused(
             "The loss couples the samples of a batch, or is not their mean, so micro-batches and replicas would change "

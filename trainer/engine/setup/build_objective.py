@@ -127,6 +127,7 @@ def _build_and_try(
                 dry_run = _dry_run(trier, shards=False, is_resumed=is_resumed)
             except Exception:
                 raise failure from None
+            trier.try_short_batch()
         speed_up_convolutions(objective.model, trier.objective.model, trier.try_batches, config)
     recompute_activations(objective.model, config.runner.recompute)
     return objective, dry_run

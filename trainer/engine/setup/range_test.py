@@ -71,4 +71,4 @@ def _losses_by_rate(state: TrainState) -> dict[float, float]:
 
 def _epoch_after_epoch(loader: Loader) -> Generator[Step, None, None]:
     for number in range(_STEPS):
-        yield from loader.steps("train", training=True, number=number, workers=0)
+        yield from loader.training_steps(number, workers=0)
