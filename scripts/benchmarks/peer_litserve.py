@@ -28,7 +28,7 @@ class Run(litserve.LitAPI):
         return self.trained.encode(pa.Table.from_pylist(samples) if isinstance(samples[0], dict) else samples)
 
     def predict(self, inputs):
-        from trainer.inference.columns import as_rows
+        from trainer.inference.json_rows import as_rows
 
         return as_rows(self.trained.columns(inputs))
 

@@ -156,7 +156,8 @@ def test_requests_are_batched_limited_kept_apart_and_finished_on_sigterm(cli):
     assert "trust=true" in cli.refused("serve run", env={"XDG_STATE_HOME": str(Path("stranger").absolute())})
     server = Server(cli, "run max_queue=9 max_body=20000")
     assert_same(server.predict(Path("blobs.npz").read_bytes()), written)
-    assert "shape [3]" in server.refusal([[1, 2, 3]]) and "finite numbers" in server.refusal([["a"] * 8])
+    assert "[3] for each" in server.refusal([[1, 2, 3]]) and "must hold numbers" in server.refusal([["a"] * 8])
+    assert "finite numbers" in server.refusal([[1e300] * 8])
     with socket.create_connection(("127.0.0.1", server.port)) as raw:  # refused before any of it is sent
         raw.sendall(b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n\r\n")
         assert raw.recv(100).startswith(b"HTTP/1.1 413")

@@ -1,6 +1,6 @@
 """Predictions as named columns, which is how `predict`, `predict_table` and the server all give them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -18,7 +18,10 @@ def flattened(predicted: dict[str, Any], target: Field | None) -> Columns:
     columns: Columns = {}
     for name, values in predicted.items():
         labels = _labels(name, target)
-        if not isinstance(values, Tensor):
+        if isinstance(values, Mapping | tuple):  # the several outputs of a model, under a task of the user's own
+            parts = values.items() if isinstance(values, Mapping) else enumerate(values)
+            columns |= flattened({f"{name}_{key}": part for key, part in parts if part is not None}, None)
+        elif not isinstance(values, Tensor):
             columns[name] = values
         elif values[0].numel() == 1:
             columns[name] = values.flatten().numpy()
@@ -33,11 +36,6 @@ def flattened(predicted: dict[str, Any], target: Field | None) -> Columns:
 def with_inputs(inputs: dict[str, Any], predictions: dict[str, Any]) -> dict[str, Any]:
     """Some input columns and then the predictions. An input that has the name of a prediction gets a prefix."""
     return {f"input_{name}" if name in predictions else name: values for name, values in inputs.items()} | predictions
-
-
-def as_rows(columns: Columns) -> list[dict[str, Any]]:
-    lists = [values if isinstance(values, list) else values.tolist() for values in columns.values()]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
 
 
 def as_table(pieces: Iterable[Columns]) -> "pa.Table":

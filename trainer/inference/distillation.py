@@ -26,6 +26,8 @@ class Distillation(Classification):
     temperature: Positive = 2.0
     alpha: Annotated[float, Within(at_least=0, below=1.000001)] = 0.7
 
+    _teacher_step = None  # of the teacher's checkpoint when this run began
+
     def describe(self) -> str:
         return f"distillation from {self.teacher.name}"
 
@@ -34,13 +36,8 @@ class Distillation(Classification):
         total, count = super().loss(output, batch)
         if not self.training:
             return total, count
-        with torch.no_grad():
-            self._teacher.objective.to(output.device)
-            taught = self._teacher.task.forward(self._teacher.model, batch)
-        taught = taught.repeat(len(output) // len(taught), *[1] * (taught.ndim - 1))  # for each member of an ensemble
-        student, teacher = (
-            (self.logits(scores, batch) / self.temperature).log_softmax(1) for scores in (output, taught)
-        )
+        student = (self.logits(output, batch) / self.temperature).log_softmax(1)
+        teacher = (self._teacher_logits(batch, output) / self.temperature).log_softmax(1)
         divergences = nn.functional.kl_div(student, teacher, reduction="none", log_target=True).reshape(batch.size, -1)
         divergence = divergences.sum() if batch.weight is None else divergences.sum(1) @ batch.weight.to(student.dtype)
         return (1 - self.alpha) * total + self.alpha * self.temperature**2 * divergence, count
@@ -58,11 +55,22 @@ class Distillation(Classification):
         return {"teacher_step": self._teacher.step}
 
     def load_state_dict(self, state: dict[str, int]) -> None:  # type: ignore[override]
-        if state != self.state_dict():
-            raise Refused(
-                f"task.teacher has trained on: its best step was {state['teacher_step']}, and is {self._teacher.step}."
-            )
+        """The teacher is not opened here, since a student that only predicts does without it."""
+        self._teacher_step = state["teacher_step"]
+        vars(self).pop("_teacher", None)
+
+    @torch.no_grad()
+    def _teacher_logits(self, batch: Batch, output: Tensor) -> Tensor:
+        """Read by the teacher's own task, whose model may give probabilities where this one gives logits."""
+        teacher = self._teacher
+        scores = teacher.task.forward(teacher.objective.to(output.device).model, batch)
+        members = len(output) // len(scores)  # of a student that is an ensemble
+        scores = scores.repeat(members, *[1] * (scores.ndim - 1))
+        return (teacher.task if isinstance(teacher.task, Classification) else self).logits(scores, batch)
 
     @cached_property
     def _teacher(self) -> Predictor:
-        return open_run(self.teacher)
+        teacher = open_run(self.teacher)
+        if self._teacher_step not in (None, teacher.step):
+            raise Refused(f"task.teacher has changed: its best step went from {self._teacher_step} to {teacher.step}.")
+        return teacher

@@ -20,6 +20,7 @@ from trainer.data.batch import Batch, concatenate
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.loading.rows import RowSplit
 from trainer.data.loading.samples import named_inputs
+from trainer.data.readers import frames
 from trainer.data.source import Data, Epoch, Inputs, Split, Step
 from trainer.engine.events import Observer
 from trainer.engine.objective import LossTraits, Objective
@@ -60,6 +61,15 @@ class Ensemble(Predictor):
     def encoders(self) -> list[Encoder]:
         return [reader.encoder for reader in self.readers if reader.encoder]
 
+    def pieces(self, inputs: Any, keep: Sequence[str] = ()) -> Iterator[Inputs]:
+        first, *others = self.readers
+        if others and frames.is_frame(inputs):  # once, and some frames are streams that can be read only once
+            inputs = frames.to_arrow(inputs)
+        streams = [_Rows(reader.pieces(inputs)) for reader in others]
+        for piece in first.pieces(inputs, keep):
+            parts = [piece.batch.input, *(stream.take(piece.batch.size) for stream in streams)]
+            yield replace(piece, batch=replace(piece.batch, input=_joined(parts)))
+
     def encode(self, raw: Any) -> Any:
         return _joined([reader.encode(raw) for reader in self.readers])
 
@@ -79,16 +89,6 @@ class Ensemble(Predictor):
         names = [name for name in every[0].splits if name != "train" and not (has_folds and name == "val")]
         splits = {name: self._zipped([data.splits[name] for data in every]) for name in names}
         return replace(every[0], schema=self.schema, splits=splits)
-
-    def _from_arrays(self, inputs: Any) -> Any:
-        return _joined([reader._from_arrays(inputs) for reader in self.readers])
-
-    def _unlabelled(self, paths: Sequence[Any], keep: Sequence[str]) -> Iterator[Inputs]:
-        first, *others = self.readers
-        streams = [_Rows(reader._unlabelled(paths, ())) for reader in others]
-        for piece in first._unlabelled(paths, keep):
-            parts = [piece.batch.input, *(stream.take(piece.batch.size) for stream in streams)]
-            yield replace(piece, batch=replace(piece.batch, input=_joined(parts)))
 
     def _zipped(self, splits: list[Split]) -> Split:
         return splits[0] if len(splits) == 1 else _ZippedSplit(splits, [reader.schema for reader in self.readers])

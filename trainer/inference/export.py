@@ -18,6 +18,7 @@ from trainer.data.encoders.table import TableEncoder
 from trainer.data.loading.gathered import arrange
 from trainer.errors import Failed, Refused, TrainerError
 from trainer.inference import export_checks
+from trainer.inference.inputs import is_tensor
 from trainer.inference.predictor import Predictor
 from trainer.models.adapters import merge_adapters
 from trainer.schema import Field
@@ -53,6 +54,8 @@ def export(trained: Predictor, kind: str, out: Path, raw: bool = False) -> None:
         from trainer.inference.onnx_columns import refuse_what_cannot_be_encoded
 
         refuse_what_cannot_be_encoded(trained.input_columns)
+        if not trained.task.output_meaning():
+            raise Refused(f"raw=true: ONNX cannot follow how {trained.task.describe()} predicts. Export without it.")
     with disk.replacing(out) as temporary:
         if kind == "safetensors":
             tensor_files.write(temporary, trained.model.state_dict())
@@ -98,9 +101,9 @@ def _examples(flat: _Flat, float_type: torch.dtype, samples: int, length: int) -
     """Random inputs. Where there is a mask, the last sample is shorter than the others."""
     generator, examples = torch.Generator().manual_seed(0), {}
     for name, field, is_mask in flat.inputs():
-        dtype = float_type if field.dtype == "float32" else getattr(torch, field.dtype, None)
-        if not isinstance(dtype, torch.dtype):
+        if not is_tensor(field):
             raise Refused(f"Only tensors can go into an exported graph, but the input {name} is {field.dtype}.")
+        dtype = float_type if field.dtype == "float32" else getattr(torch, field.dtype)
         shape = (samples, *(size or length for size in field.shape))
         if is_mask:
             examples[name] = torch.ones(shape[:2], dtype=torch.bool)

@@ -1,33 +1,27 @@
 """A run's model with its preprocessing, ready to predict."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch import nn
 
-from trainer import urls
 from trainer.config.imports import expose_user_code
 from trainer.config.overrides import Override
 from trainer.config.settings import Config
-from trainer.data.batch import Batch, Padded, concatenate, floats_as, leaves, map_tensors
+from trainer.data.batch import Batch, concatenate, floats_as, leaves, map_tensors
+from trainer.data.encoders.arrays import may_be_padded
 from trainer.data.encoders.encoder import Encoder
-from trainer.data.encoders.images import ImageEncoder
 from trainer.data.load import load_data
-from trainer.data.loading.gathered import GatheredSplit, arrange, present
-from trainer.data.loading.samples import may_be_padded, named_inputs, with_mask
-from trainer.data.readers import frames
-from trainer.data.readers.files import expand
+from trainer.data.loading.gathered import GatheredSplit, arrange
+from trainer.data.loading.samples import named_inputs
 from trainer.data.seen_rows import unseen_test_rows
 from trainer.data.source import Data, Inputs, Request, Source, Split
-from trainer.data.streams import collate
 from trainer.engine.evaluate import Evaluator
 from trainer.engine.events import Observer
 from trainer.engine.inference_loop import infer
@@ -40,14 +34,16 @@ from trainer.engine.shortcuts.cpu_kernels import fast_cpu_kernels
 from trainer.engine.state import load_scored
 from trainer.errors import Refused, abridge
 from trainer.inference.columns import Columns, as_table, flattened, with_inputs
-from trainer.remote.copies import fetch
+from trainer.inference.inputs import InputReader
+from trainer.inference.lengths import predict_by_length
 from trainer.runner.choices import choose
 from trainer.runner.group import Group
 from trainer.runner.host import keeping_generators
 from trainer.runner.runner import Runner
-from trainer.schema import Field, Schema
+from trainer.schema import Schema
 from trainer.store.checkpoints import Checkpoints
 from trainer.store.folder import RunFolder, check_same_data
+from trainer.tasks.ctc import Ctc
 from trainer.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -55,14 +51,14 @@ if TYPE_CHECKING:
 
     from trainer.data.readers.table.columns import Column
 
-_ROWS_AT_ONCE, _TEXTS_AT_ONCE = 512, 512
+_ROWS_AT_ONCE = 512
 
 
 @dataclass
 class Predictor:
-    """Inputs are a file's path, a DataFrame, a Dataset, or arrays with a row for each sample.
+    """An opened run. Its inputs are paths, a DataFrame, a Dataset, or arrays with a row for each sample.
 
-    Several arrays come in a dict or a tuple. A run on documents also takes a list of texts.
+    Several arrays come in a dict or a tuple. To a run on documents, a list of strings is a list of texts.
     """
 
     config: Config
@@ -98,10 +94,14 @@ class Predictor:
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
-        return concatenate([self.outputs(piece.batch.input) for piece in self._pieces(inputs)])
+        if self._predicts_sequences:  # whose outputs can be joined only if they are padded alike
+            return self.outputs(self.preprocess(inputs))
+        return concatenate([self.outputs(piece.batch.input) for piece in self.pieces(inputs)])
 
     def predict(self, inputs: Any) -> Any:
         """For each sample, its class label or its value."""
+        if self._predicts_sequences:
+            return concatenate([self._predicted(piece.batch.input)["prediction"] for piece in self.pieces(inputs)])
         predictions = self.task.predict(self(inputs))["prediction"]
         return self.encoder.regroup(predictions) if self.encoder else predictions
 
@@ -111,82 +111,35 @@ class Predictor:
 
     def predict_pieces(self, inputs: Any, keep: Sequence[str] = ()) -> Iterator[Columns]:
         """The same columns, some rows at a time."""
-        if keep and not self.source()[0].has_columns:
-            raise Refused("keep= names columns to carry over, and this run was not trained with data=table.")
-        for piece in self._pieces(inputs, keep):
-            predicted = self.task.predict(self.outputs(piece.batch.input))
-            if self.encoder and self.encoder.kind == "series":  # a row for each step ahead
-                predicted = {name: self.encoder.regroup(values).flatten(0, 1) for name, values in predicted.items()}
-            yield with_inputs(piece.beside, flattened(predicted, self.schema.target))
+        for piece in self.pieces(inputs, keep):
+            yield with_inputs(piece.beside, self.columns(piece.batch.input))
 
-    def columns(self, inputs: Any) -> Columns:
-        """The predictions for inputs that are already preprocessed."""
-        return flattened(self.task.predict(self.outputs(inputs)), self.schema.target)
+    def preprocess(self, inputs: Any) -> Any:
+        """The inputs as the bare module takes them."""
+        return concatenate([piece.batch.input for piece in self.pieces(inputs)])
+
+    def pieces(self, inputs: Any, keep: Sequence[str] = ()) -> Iterator[Inputs]:
+        """Inputs of any kind, preprocessed a piece at a time."""
+        source, request = self.source()
+        if keep and not source.has_columns:
+            raise Refused("keep= names columns to carry over, and this run was not trained with data=table.")
+        request = replace(request, keep=keep)
+        return InputReader(source, request, self.schema, self.encoder, self.runner.dtype).pieces(inputs)
 
     def encode(self, raw: Any) -> Any:
         """The model's input for some samples, in the form that the run's encoder takes them."""
         assert self.encoder
         return self.encoder.encode(raw)
 
-    def preprocess(self, inputs: Any) -> Any:
-        """The inputs as the bare module takes them."""
-        return concatenate([piece.batch.input for piece in self._pieces(inputs)])
-
-    def _pieces(self, inputs: Any, keep: Sequence[str] = ()) -> Iterator[Inputs]:
-        """Inputs of any kind, preprocessed a piece at a time."""
-        if isinstance(inputs, str | os.PathLike):
-            yield from self.read([fetch(urls.to_path(inputs))], keep)
-        elif _is_list_of(Path, inputs):
-            yield from self.read(inputs, keep)
-        elif self.encoder and frames.is_frame(inputs):
-            yield from self._read_table(frames.to_arrow(inputs), keep)
-        elif isinstance(inputs, Dataset):
-            source, request = self.source()
-            yield from map(_piece, source.from_dataset(inputs, self.schema, request, self.runner.dtype))
-        elif self.encoder and self.encoder.kind in ("documents", "terms") and _is_list_of(str, inputs):
-            for start in range(0, len(inputs), _TEXTS_AT_ONCE):
-                texts = inputs[start : start + _TEXTS_AT_ONCE]
-                yield replace(_piece(self.encode([text.strip() for text in texts])), beside={"text": texts})
-        else:
-            yield _piece(self._from_arrays(inputs))
-
-    def _read_table(self, table: "pa.Table", keep: Sequence[str]) -> Iterator[Inputs]:
-        from trainer.data.readers.table.in_memory import InMemory
-
-        if not len(table):
-            raise Refused("The table has no rows.")
-        if self.source()[0].has_columns:
-            yield from self._unlabelled([InMemory(table)], keep)
-        else:
-            with frames.as_file(table, ".parquet", "the table") as path:
-                yield from self.read([path], keep)
-
-    def _from_arrays(self, inputs: Any) -> Any:
-        if isinstance(self.encoder, ImageEncoder):
-            inputs = self.encoder.rescale(inputs)
-        elif self.encoder:
-            raise Refused(f"A run on {self.encoder.kind} data reads files, not arrays. Give a path or a DataFrame.")
-        given = named_inputs(inputs) if self.schema.call != "single" or isinstance(inputs, Mapping) else {"": inputs}
-        if self.schema.call == "single":  # whatever it is called
-            given["input"] = next((values for name, values in given.items() if not name.endswith("mask")), None)
-        if missing := [name for name in self.schema.inputs if given.get(name) is None]:
-            raise Refused(f"The model takes {self.schema.describe_inputs()}, and was not given {abridge(missing)}.")
-        masks = {key: values for key, values in given.items() if key not in self.schema.inputs}
-        masked = [
-            with_mask(self._present(given[name], field), name, masks if field.has_mask else {})
-            for name, field in self.schema.inputs.items()
-        ]
-        return arrange(masked, self.schema)
-
-    def read(self, paths: Sequence[Path], keep: Sequence[str] = ()) -> Iterator[Inputs]:
-        return self._unlabelled(expand([path.absolute() for path in paths], "predict"), keep)
-
-    def _unlabelled(self, paths: Sequence[Any], keep: Sequence[str]) -> Iterator[Inputs]:
-        source, request = self.source()
-        return source.unlabelled(paths, self.schema, self.encoder, replace(request, keep=keep))
+    def columns(self, inputs: Any) -> Columns:
+        """The predictions for inputs that are already preprocessed."""
+        predicted = self._predicted(inputs)
+        if self.encoder and self.encoder.kind == "series":  # a row for each step ahead
+            predicted = {name: self.encoder.regroup(values).flatten(0, 1) for name, values in predicted.items()}
+        return flattened(predicted, self.schema.target)
 
     def outputs(self, inputs: Any) -> Any:
-        """From inputs that are already preprocessed."""
+        """The model's output for inputs that are already preprocessed."""
         fields = zip(self.schema.inputs.values(), named_inputs(inputs).values(), strict=False)
         if self.task.takes_mask and any(field.has_mask and may_be_padded(values) for field, values in fields):
             raise Refused("Some sequences end in zeros, which may be padding. Give a `mask` that is true elsewhere.")
@@ -196,9 +149,6 @@ class Predictor:
             at_once = max(at_once, _ROWS_AT_ONCE)
         (parts,) = infer(self.objective, [batch], self._output_on_cpu, at_once)
         return concatenate(parts) if parts else None
-
-    def _output_on_cpu(self, batch: Batch) -> Any:
-        return map_tensors(lambda tensor: tensor.detach().cpu(), self.objective.output(batch))
 
     @contextmanager
     def tuned(self) -> Iterator[None]:
@@ -219,7 +169,8 @@ class Predictor:
                 speed_up_convolutions(self.model, copy, lambda: self.task.forward(copy, batch), self.config)
 
     def source(self) -> tuple[Source, Request]:
-        return open_source(self.config, self.observer)
+        """The run's kind of data, and how it is to be read."""
+        return self._source
 
     def evaluator(self, data: Data) -> Evaluator:
         """One that scores this model on the data."""
@@ -245,28 +196,29 @@ class Predictor:
             check_same_data(RunFolder(self.config.run.dir).record().fingerprints, data.fingerprints)
         return data
 
-    def _present(self, values: Any, field: Field) -> Any:
-        if isinstance(values, list):
-            values = collate(values)
-            values = Padded.whole(values) if field.has_mask and isinstance(values, Tensor) else values
-        if isinstance(values, list):
-            return values
-        if isinstance(values, Padded):
-            return Padded(self._present(values.values, field), values.mask)
-        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-        if field.divisor != 1 and tensor.is_floating_point():
-            raise Refused(f"The model was trained on uint8 images, which it scales itself, but got {tensor.dtype}.")
-        if not field.is_variable:
-            wanted = [size for size in field.shape if size != 1]
-            if tensor.ndim == 0 or [size for size in tensor.shape[1:] if size != 1] != wanted:
-                raise Refused(f"The input has shape {list(tensor.shape)}, but the model takes {field}.")
-            tensor = tensor.reshape(len(tensor), *field.shape)  # type: ignore[arg-type]
-        return present(tensor, field, self.runner.dtype)
+    @cached_property
+    def _source(self) -> tuple[Source, Request]:
+        return open_source(self.config, self.observer)
+
+    @property
+    def _predicts_sequences(self) -> bool:
+        target = self.schema.target
+        return isinstance(self.task, Ctc) or (target is not None and target.is_variable)
+
+    def _predicted(self, inputs: Any) -> dict[str, Any]:
+        def predict(inputs: Any) -> dict[str, Any]:
+            return self.task.predict(self.outputs(inputs))
+
+        return predict_by_length(predict, inputs, self.schema) if self._predicts_sequences else predict(inputs)
+
+    def _output_on_cpu(self, batch: Batch) -> Any:
+        return map_tensors(lambda tensor: tensor.detach().cpu(), self.objective.output(batch))
 
 
 def load(
     path: Path, checkpoint: int | str = "best", overrides: Sequence[Override] = (), observer: Observer | None = None
 ) -> Predictor:
+    """One run, which is no ensemble. `open_run` takes either."""
     folder, checkpoints = RunFolder(path), Checkpoints(path)
     # The hardware that trained it may not be here.
     here = {"runner.device": "cpu", "runner.replicas": 1, "runner.compile": False}
@@ -282,14 +234,6 @@ def load(
         load_scored(objective, parts)
     objective.context.step = step
     return Predictor(config, schema, folder.encoder(), objective.eval(), step, observer or Observer())
-
-
-def _piece(inputs: Any) -> Inputs:
-    return Inputs(Batch(inputs, None, len(next(leaves(inputs)))), {})
-
-
-def _is_list_of(kind: type, value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
 def _pick_step(checkpoints: Checkpoints, which: int | str) -> int:

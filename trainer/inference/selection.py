@@ -42,7 +42,7 @@ class _Scored:
 
     path: Path
     fold: tuple[int, int] | None
-    setting: str  # its config but for the fold
+    setting: str  # its config, but for which of the folds it is
     kind: Any  # what it predicts
     held_out: Any  # tells which samples it was validated and tested on
     encoding: str | None  # where every member must encode alike
@@ -99,16 +99,14 @@ def _score(path: Path, overrides: Sequence[Override]) -> _Scored:
                 for step in steps:
                     answers.append(averaging.answer(run.task, run.outputs(step.batch.input)))
                     batches.append(replace(step.batch, input=None).map(Tensor.cpu))
-    values, target = to_values(run.config), run.schema.target
+    values, target, fold = to_values(run.config), run.schema.target, run.config.data.fold
     assert target
-    setting = values | {"data": values["data"] | {"fold": None}, "run": None}
+    setting = values | {"data": values["data"] | {"fold": fold and fold[1]}, "run": None}
     kind = (target.classes, target.shape, target.columns, getattr(run.task, "quantiles", ()), type(run.source()[0]))
     can_differ = run.encoder is not None and run.encoder.kind != "series"
     encoding = None if can_differ else repr(encoding_of(run))
     held_out = _held_out(run, data, batches)
-    return _Scored(
-        path, run.config.data.fold, json.dumps(setting, default=str), kind, held_out, encoding, batches, answers
-    )
+    return _Scored(path, fold, json.dumps(setting, default=str), kind, held_out, encoding, batches, answers)
 
 
 def _held_out(run: Predictor, data: Data, batches: list[Batch]) -> str:

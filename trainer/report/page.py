@@ -53,8 +53,9 @@ def about_one(run: Summary, overrides: Sequence[Override]) -> list[Section]:
 
 
 def about_many(runs: list[Summary], metric: str | None) -> list[Section]:
-    metric = metric or str(runs[0].config.get("train.monitor", "val/loss"))
-    maximise = higher_is_better(metric) or runs[0].config.get("train.monitor_mode") == "max"
+    monitored, mode = str(runs[0].config.get("train.monitor", "val/loss")), runs[0].config.get("train.monitor_mode")
+    metric = metric or monitored
+    maximise = mode == "max" if metric == monitored and mode in ("min", "max") else bool(higher_is_better(metric))
     scored = [run for run in runs if math.isfinite(run.result.metrics.get(metric, math.nan))]
     scored.sort(key=lambda run: run.result.metrics[metric], reverse=maximise)
     scored.sort(key=lambda run: run.result.status in ("pruned", "paused", "failed"))

@@ -1,6 +1,5 @@
 """Write columns of predictions as CSV, Parquet or JSON Lines, a piece at a time."""
 
-import json
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO
@@ -9,38 +8,40 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from trainer.errors import Refused
+from trainer.inference.json_rows import as_json
 from trainer.report.text import FORMULA, NUMBER, as_text_cell
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")
 
 
 def write(pieces: Iterable[dict[str, Any]], file: BinaryIO, suffix: str) -> int:
-    """Returns the number of rows."""
-    rows = 0
-
-    def tables() -> Iterator[pa.Table]:
-        nonlocal rows
-        for piece in pieces:
-            table = pa.table(piece)
-            rows += len(table)
-            yield table if suffix in (".parquet", ".jsonl") else _for_spreadsheets(table)
-
-    if suffix == ".jsonl":
-        for table in tables():
-            lines = (json.dumps(row, default=str, ensure_ascii=False) + "\n" for row in table.to_pylist())
-            file.write("".join(lines).encode())
-        return rows
-    first = next(rest := tables())
+    """Write the pieces in the format that the suffix names, and return the number of rows."""
+    tables = map(pa.table, pieces)
     if suffix == ".parquet":
-        from pyarrow.parquet import ParquetWriter
+        return _write_parquet(tables, file)
+    rows = 0
+    for table in tables:
+        if suffix == ".jsonl":
+            file.write("".join(as_json(row) + "\n" for row in table.to_pylist()).encode())
+        else:
+            options = pa.csv.WriteOptions(include_header=not rows, delimiter="\t" if suffix == ".tsv" else ",")
+            pa.csv.write_csv(_for_spreadsheets(table), file, options)
+        rows += len(table)
+    return rows
 
-        writer = ParquetWriter(file, first.schema)
-    else:
-        options = pa.csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
-        writer = pa.csv.CSVWriter(file, first.schema, write_options=options)
-    with writer:
-        for table in chain([first], rest):
-            writer.write_table(table.cast(first.schema))
+
+def _write_parquet(tables: Iterator[pa.Table], file: BinaryIO) -> int:
+    from pyarrow.parquet import ParquetWriter
+
+    first, rows = next(tables), 0
+    with ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], tables):
+            try:
+                writer.write_table(table.cast(first.schema))
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                raise Refused(f"A column's type changes part way, which Parquet cannot hold: {error}") from None
+            rows += len(table)
     return rows
 
 
@@ -49,7 +50,7 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
 
     def cells(column: pa.ChunkedArray) -> Any:
         if pa.types.is_nested(column.type):
-            return pa.array([json.dumps(value, ensure_ascii=False) for value in column.to_pylist()])
+            return pa.array([as_json(value) for value in column.to_pylist()])
         if not pa.types.is_string(column.type):
             return column
         risky = pc.and_not(pc.match_substring_regex(column, FORMULA), pc.match_substring_regex(column, NUMBER))

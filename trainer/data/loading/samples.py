@@ -122,22 +122,6 @@ def named_inputs(inputs: Any) -> dict[str, Any]:
     return {"input": inputs}
 
 
-def with_mask(values: Any, name: str, others: Mapping[str, Any]) -> Any:
-    """Padded sequences with the `mask` or `NAME_mask` that came beside them, if one did."""
-    mask = others.get(f"{name}_mask", others.get("mask"))
-    if mask is None or not isinstance(values, Tensor):
-        return values
-    mask = torch.from_numpy(np.array(mask)) != 0
-    if mask.shape != values.shape[:2] or bool((mask[:, 1:] > mask[:, :-1]).any()):
-        raise Refused(f"The mask of {name} must have the shape {list(values.shape[:2])}, and padding must come last.")
-    return Padded(values, mask)
-
-
-def may_be_padded(values: Any) -> bool:
-    """Whether some of these sequences, which came with no mask, end in zeros."""
-    return isinstance(values, Tensor) and bool((values[:, -1:] == 0).flatten(1).all(1).any())
-
-
 def input_and_target(sample: Any) -> tuple[Any, Any]:
     """A tuple or list ends in its target. Any other sample, and a tuple of one, is all input."""
     if not isinstance(sample, tuple | list) or isinstance(sample, Padded) or not sample:

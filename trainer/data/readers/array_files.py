@@ -7,6 +7,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +30,36 @@ def list_files(paths: Sequence[Path]) -> list[Path]:
     return within(paths, _is_array_file, "no npz, npy, safetensors or IDX files")
 
 
-def read_splits(files: Sequence[Path]) -> dict[str | None, Arrays]:
-    """The arrays in these files, under the split that their names give (`x_test`, `train.npz`) or else under None.
+def read_split(files: Sequence[Path], wanted: str, notice: Callable[[str], None]) -> tuple[Arrays, dict[str, Arrays]]:
+    """The arrays of the wanted split, and those whose names (`x_test`, `train.npz`) give them to other splits.
 
+    Arrays that are named for no split are the wanted one's. So are all, if the files hold just one split.
     Arrays of the same name in several files are shards, and are joined in order.
     """
-    pieces: dict[str | None, dict[str, list[np.ndarray]]] = {}
+    shards: dict[str, dict[str, list[np.ndarray]]] = {}
     for path in files:
         for full_name, array in _read(path).items():
             split, name = _split_and_name(full_name)
-            split = split or (_split_and_name(path.stem)[0] if len(files) > 1 else None)
-            pieces.setdefault(split, {}).setdefault(name, []).append(array)
-    return {
+            if not split and len(files) > 1:
+                split = _split_and_name(path.stem)[0]
+            shards.setdefault(split, {}).setdefault(name, []).append(array)
+    splits = {
         split: {name: _joined(parts, files, f"{split} {name}") for name, parts in arrays.items()}
-        for split, arrays in pieces.items()
+        for split, arrays in shards.items()
     }
+    if len(splits) == 1:
+        return splits.popitem()[1], {}
+    unnamed, named = splits.pop("", {}), splits.pop(wanted, {})
+    if hidden := sorted(unnamed.keys() & named.keys()):  # perhaps the whole, of which the splits are parts
+        notice(f"Of the arrays {abridge(hidden)} in {abridge(files, 2)}, only those named for {wanted} are read.")
+    return unnamed | named, splits
+
+
+def by_split(paths: Sequence[Path]) -> list[list[Path]]:
+    """The paths in order, cut wherever the next is named for another split than the one before."""
+    if any(path.suffix.lower() == ".npy" and not _split_and_name(path.stem)[0] for path in paths):
+        return [list(paths)]  # one array, such as a mask, which belongs with the others
+    return [list(group) for _, group in groupby(paths, lambda path: _split_and_name(path.stem)[0])]
 
 
 def is_mapped(path: Path) -> bool:
@@ -85,10 +101,10 @@ def _is_array_file(path: Path) -> bool:
     return bool(known) and not unpacked_beside
 
 
-def _split_and_name(name: str) -> tuple[str | None, str]:
-    """The split that a name such as `x_train` speaks of, if any, and the rest of the name."""
+def _split_and_name(name: str) -> tuple[str, str]:
+    """The split that a name such as `x_train` speaks of, which may be empty, and the rest of the name."""
     words = re.split(r"[-_. ]", name)
-    split = next((SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS), None)
+    split = next((SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS), "")
     return split, "_".join(word for word in words if word.lower() not in SPLIT_WORDS) if split else name
 
 
@@ -103,7 +119,7 @@ def _read(path: Path) -> Arrays:
             tensors = safetensors.torch.load_file(path)
             return {name: _as_array(tensor) for name, tensor in tensors.items()}
         if match := _IDX_NAME.fullmatch(path.name):
-            name = f"{_split_and_name(match[1])[0] or ''}_{match[2].lower()}".lstrip("_")
+            name = f"{_split_and_name(match[1])[0]}_{match[2].lower()}".lstrip("_")
             return _decoded(path, lambda writer: writer.append(name, _read_idx(path)))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
         reason = "it holds pickled objects or is not a NumPy file" if "pickle" in str(error) else error

@@ -59,5 +59,10 @@ def suffix(path: str | Path) -> str:
     return os.path.splitext(path)[1].lower()
 
 
+def as_text(path: str) -> str:
+    """A path that can be written to a table. Bytes of it that are not UTF-8 are spelt out."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def _refuse(error: OSError) -> None:
     raise Refused(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trainer.config.settings import Count
 from trainer.data import cache
-from trainer.data.batch import Batch
+from trainer.data.encoders.arrays import batches, conformed, describe_input, refuse_non_finite
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import (
     IGNORED,
@@ -21,20 +21,18 @@ from trainer.data.encoders.targets import (
     encode_target,
     with_statistics,
 )
-from trainer.data.loading.gathered import ArraySplit, arrange, as_tensor, present
+from trainer.data.loading.gathered import ArraySplit
 from trainer.data.loading.rows import checked_weights
-from trainer.data.loading.samples import with_mask
 from trainer.data.readers import array_files, files
 from trainer.data.readers.changes import FileWatch
 from trainer.data.seen_rows import SeenRows
 from trainer.data.source import Data, Inputs, Request, Source, Split, TargetKind
 from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge, suggest
-from trainer.schema import Field, Schema, name_dims
+from trainer.schema import Field, Schema
 
 _INPUT_NAMES = ("x", "images", "inputs", "input", "features", "data", "arr_0")
 _TARGET_NAMES = ("y", "labels", "targets", "target", "label", "arr_1")
-_VALUES_PER_PIECE = 2**22  # in predicting
 
 
 @dataclass
@@ -61,7 +59,7 @@ class Arrays(Source):
     def load(self, request: Request) -> Data:
         paths = {split: array_files.list_files(given) for split, given in self.paths(request).items()}
         watch = FileWatch(mapped=(path for found in paths.values() for path in found if array_files.is_mapped(path)))
-        parts = self._read_parts(paths, request.target_kind)
+        parts = self._read_parts(paths, request)
         train = parts["train"]
         schema = self._describe(train, request)
         whole = _as_split(train, schema)
@@ -89,43 +87,39 @@ class Arrays(Source):
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         kind = request.target_kind if schema.target else "unused"
-        part = self._read_parts({"test": array_files.list_files(paths)}, kind)["test"]
+        part = self._read_test_part(paths, kind, request)
         return _as_split(part, replace(schema, target=None) if kind == "unused" else schema)
 
     def unlabelled(
         self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
     ) -> Iterator[Inputs]:
-        named = self if schema.call == "single" else Arrays(list(schema.inputs))
-        part = named._read_parts({"test": array_files.list_files(paths)}, "unused")["test"]
-        inputs = _check_inputs(part.inputs, schema, part.where)
-        masks = {name: array for name, array in part.others.items() if name.endswith("mask")}
-        stride = max(1, _VALUES_PER_PIECE // sum(array[0].size for array in inputs.values()))
-        for start in range(0, len(part), stride):
-            rows = np.s_[start : start + stride]
-            pieces = []
-            for name, field in schema.inputs.items():
-                piece = present(as_tensor(inputs[name][rows].copy()), field, torch.float32)
-                own_masks = {key: mask[rows] for key, mask in masks.items() if field.has_mask}
-                pieces.append(with_mask(piece, name, own_masks))
-            cache.release(inputs.values())
-            yield Inputs(Batch(arrange(pieces, schema), None, len(piece)), {})
+        reader = self if schema.call == "single" else Arrays(list(schema.inputs))
+        for files_of_part in array_files.by_split(paths):
+            part = reader._read_test_part(files_of_part, "unused", request)
+            masks = {name: array for name, array in part.others.items() if name.endswith("mask")}
+            for batch in batches(_checked_inputs(part, schema), masks, schema, torch.float32):
+                yield Inputs(batch, {})
 
     def paths(self, request: Request) -> dict[str, list[Path]]:
         """The files or folders of each split that has its own."""
         return files.split_paths(request.config)
 
-    def _read_parts(self, paths: dict[str, list[Path]], kind: TargetKind) -> dict[str, _Part]:
-        parts = {}
+    def _read_parts(self, paths: dict[str, list[Path]], request: Request) -> dict[str, _Part]:
+        parts, kind = {}, request.target_kind
         for split, own_files in paths.items():  # training first, so that a split's own path wins over a name inside it
-            found, where = array_files.read_splits(own_files), abridge(own_files, 2)
-            role = split.partition("/")[0]
-            unnamed = found.pop(None, {})
-            if role not in found and not unnamed and len(found) == 1:
-                unnamed = found.popitem()[1]
-            parts[split] = self._pick(unnamed | found.pop(role, {}), where, kind)
+            where = abridge(own_files, 2)
+            arrays, other_splits = array_files.read_split(own_files, split.partition("/")[0], request.notice)
+            parts[split] = self._pick(arrays, where, kind)
             if split == "train":
-                parts |= {name: self._pick(arrays, f"{where} ({name})", kind) for name, arrays in found.items() if name}
+                parts |= {name: self._pick(found, f"{where} ({name})", kind) for name, found in other_splits.items()}
         return parts
+
+    def _read_test_part(self, paths: Sequence[Path], kind: TargetKind, request: Request) -> _Part:
+        own_files = array_files.list_files(paths)
+        arrays, other_splits = array_files.read_split(own_files, "test", request.notice)
+        if other_splits:
+            request.notice(f"Left out the arrays of {abridge(paths, 2)} named for {' or '.join(other_splits)}.")
+        return self._pick(arrays, abridge(own_files, 2), kind)
 
     def _pick(self, arrays: dict[str, NDArray[Any]], where: str, kind: TargetKind) -> _Part:
         """The inputs and the target among a split's arrays. A task of the user's own gets a target if there is one."""
@@ -146,7 +140,7 @@ class Arrays(Source):
             found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
             raise Refused(f"{where}: each array needs one row for every sample, and at least one, but {found}.")
         if target is not None:
-            _check_finite(target, "the target", where)
+            refuse_non_finite(target, f"{where}: the target")
         return _Part(where, inputs, target, {name: array for name, array in arrays.items() if name not in names})
 
     def _describe(self, part: _Part, request: Request) -> Schema:
@@ -154,7 +148,7 @@ class Arrays(Source):
         # One number for each sample is a column of features, unless it may be the labels of a model's own loss.
         as_columns = not (by_keyword and part.target is None)
         inputs = {
-            name: _describe_input(array[:, None] if array.ndim == 1 and as_columns else array)
+            name: describe_input(array[:, None] if array.ndim == 1 and as_columns else array)
             for name, array in part.inputs.items()
         }
         target = None if part.target is None else self._describe_target(part.target, inputs, part.where, request)
@@ -194,7 +188,7 @@ def _numbers_many_classes(values: NDArray[Any], ignored: int, most_classes: int)
 
 
 def _as_split(part: _Part, schema: Schema) -> ArraySplit:
-    inputs = _check_inputs(part.inputs, schema, part.where)
+    inputs = _checked_inputs(part, schema)
     if schema.target is None:
         return ArraySplit(inputs, None)
     if part.target is None:
@@ -211,27 +205,12 @@ def _weights(train: _Part, name: str) -> NDArray[Any]:
     return checked_weights(weights, name, len(train))
 
 
-def _check_inputs(inputs: dict[str, NDArray[Any]], schema: Schema, where: str) -> dict[str, NDArray[Any]]:
-    """The arrays in the schema's shapes, from which they may differ by a channel of one."""
+def _checked_inputs(part: _Part, schema: Schema) -> dict[str, NDArray[Any]]:
+    """The part's inputs under the schema's names, and in its shapes."""
     checked = {}
-    for array, (name, field) in zip(inputs.values(), schema.inputs.items(), strict=True):
-        if array.dtype.kind not in "fiub" or array.size == 0:
-            raise Refused(f"{where}: {name} must hold numbers, but it is {array.dtype} {list(array.shape)}.")
-        if (1, *array.shape[1:]) == field.shape or (array.ndim == 1 and field.shape):
-            checked[name] = array[:, None]
-        elif (array.shape[1:], field.shape) == ((1,), ()):
-            checked[name] = array[:, 0]
-        else:
-            checked[name] = array
-        found = _describe_input(checked[name])
-        same_type = found.divisor == field.divisor and (field.dtype == "float32" or found.dtype == field.dtype)
-        if not same_type or not field.admits(found.shape):
-            stored = "uint8 images" if field.divisor != 1 else field.dtype
-            raise Refused(
-                f"{where}: {name} is {array.dtype} {list(array.shape[1:])} for each sample, "
-                f"but the training data is {stored} {list(field.shape)}."
-            )
-        _check_finite(array, name, where)
+    for array, (name, field) in zip(part.inputs.values(), schema.inputs.items(), strict=True):
+        checked[name] = conformed(array, field, f"{part.where}: {name}")
+        refuse_non_finite(array, f"{part.where}: {name}")
     return checked
 
 
@@ -251,24 +230,6 @@ def _named(
         f"{where} has no array {usual[0]!r}; it holds {abridge(map(repr, arrays)) or 'none'}. Set {key} to the right "
         "name. An npy file holds one array, named as the file is: give data.path=[x.npy,y.npy] or their folder."
     )
-
-
-def _describe_input(array: NDArray[Any]) -> Field:
-    shape = array.shape[1:]
-    has_channels = len(shape) == 3 and (shape[0] in (1, 3, 4) or shape[2] in (1, 3, 4))
-    image_shaped = has_channels or (len(shape) == 2 and array.dtype == np.uint8)
-    is_pixels = image_shaped and array.dtype == np.uint8
-    dtype = "int64" if array.dtype.kind in "iu" and not is_pixels else "float32"
-    return Field(name_dims(shape, image_shaped), shape, dtype, divisor=255 if is_pixels else 1)
-
-
-def _check_finite(array: NDArray[Any], name: str, where: str) -> None:
-    start = 0
-    for piece in cache.in_pieces(array) if array.dtype.kind == "f" else ():
-        if not (finite := np.isfinite(piece)).all():
-            first = np.argwhere(~finite)[0]
-            raise Refused(f"{where}: {name} holds {piece[tuple(first)]} in row {start + first[0]}.")
-        start += len(piece)
 
 
 def _with_vocabularies(fields: dict[str, Field], parts: list[_Part]) -> dict[str, Field]:

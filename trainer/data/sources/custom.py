@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from trainer.config.build import build, build_function, expect
 from trainer.config.component import Component
 from trainer.config.settings import Count
+from trainer.data.encoders.arrays import may_be_padded
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.encoders.targets import MAX_CLASSES
 from trainer.data.loading.datasets import DatasetSplit, Forking
@@ -23,7 +24,7 @@ from trainer.data.loading.gathered import ArraySplit, as_tensor
 from trainer.data.loading.indexed import IndexedSplit
 from trainer.data.loading.owned import OwnGenerators, survives_fork
 from trainer.data.loading.rows import checked_weights
-from trainer.data.loading.samples import Collator, may_be_padded
+from trainer.data.loading.samples import Collator
 from trainer.data.loading.streamed import StreamedSplit
 from trainer.data.readers import array_files, files
 from trainer.data.readers.changes import FileWatch, folder_digests

@@ -20,7 +20,7 @@ from trainer.data.loading.augment import DRAWS, Augment
 from trainer.data.loading.gathered import ArraySplit, as_tensor, present
 from trainer.data.loading.order import Keys, Rows
 from trainer.data.readers import files, pictures
-from trainer.data.readers.folders import Walker
+from trainer.data.readers.folders import Walker, as_text
 from trainer.data.readers.labelled_files import Labelled, describe_unreadable, partition
 from trainer.data.readers.pictures import SUFFIXES, Framing
 from trainer.data.source import Epoch, Inputs, Request
@@ -129,7 +129,7 @@ class Images(Augment, LabelledSource):
         done = 0
         for images, _ in pictures.decode_all(names, encoder, request.workers, encoder.scale):
             batch = Batch(present(as_tensor(images), schema.input, torch.float32), None, len(images))
-            yield Inputs(batch, {"path": names[done : done + batch.size]})
+            yield Inputs(batch, {"path": list(map(as_text, names[done : done + batch.size]))})
             done += batch.size
 
     def _framing(self, paths: list[str], request: Request) -> Framing:

@@ -13,6 +13,7 @@ from trainer.data.encoders.text import DocumentEncoder
 from trainer.data.readers.table.cells import as_text
 from trainer.errors import Refused
 from trainer.inference.generation import generates
+from trainer.inference.json_rows import as_json
 from trainer.inference.predictor import Predictor
 from trainer.inference.serving.batching import Answer, Body
 from trainer.inference.serving.handlers import (
@@ -123,7 +124,4 @@ def _json_rows(body: Body) -> list[Any] | None:
 
 
 def _as_json(rows: Rows) -> bytes:
-    try:
-        return json.dumps(rows, default=str, allow_nan=False).encode()
-    except ValueError:  # JSON has no NaN
-        return json.dumps(json.loads(json.dumps(rows, default=str), parse_constant=lambda _: None)).encode()
+    return as_json(rows).encode(errors="backslashreplace")  # which spells half a surrogate pair as JSON does

@@ -13,7 +13,8 @@ from trainer.data.batch import Batch, concatenate
 from trainer.data.readers.frames import as_file
 from trainer.data.readers.table.columns import Column
 from trainer.errors import Refused
-from trainer.inference.columns import as_rows, with_inputs
+from trainer.inference.columns import with_inputs
+from trainer.inference.json_rows import as_rows
 from trainer.inference.predictor import Predictor
 from trainer.inference.serving import uploads, values
 from trainer.inference.serving.batching import Body

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
+from trainer.data.encoders.arrays import conformed
 from trainer.data.readers.table.cells import as_text
 from trainer.data.readers.table.columns import Column
 from trainer.data.readers.table.layout import name_key
 from trainer.errors import Refused, abridge
+from trainer.inference.inputs import is_tensor
 from trainer.schema import Field
 
 Cell = float | str | None
@@ -80,22 +81,18 @@ def _valid_unicode(text: str, where: str) -> str:
 
 
 def array(value: Any, field: Field, where: str) -> Any:
-    if not hasattr(torch, field.dtype):  # the dataset gave plain values, such as strings
+    """One sample of an input, from nested lists."""
+    if not is_tensor(field):
         return value
     try:
-        array = np.array(value)
+        batch = np.array([value])
     except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "fiub" or not array.size or not (abs(array.astype(float)) < np.finfo("f4").max).all():
-        raise Refused(f"{where} must hold finite numbers only, in lists of equal lengths.")
-    if not field.is_variable and array.squeeze().shape == tuple(size for size in field.shape if size != 1):
-        array = array.reshape(field.shape)  # type: ignore[arg-type]
-    if not field.admits(array.shape):
-        raise Refused(f"{where} has the shape {list(array.shape)}, but the model takes {field}.")
-    is_pixels = field.divisor != 1
-    limit = 256 if is_pixels else field.vocab_size
-    if limit and ((array % 1).any() or array.min() < 0 or array.max() >= limit):
-        raise Refused(f"{where} must hold whole numbers from 0 to {limit - 1}.")
-    if is_pixels:
-        return array.astype(np.uint8)
-    return array.astype(np.float64 if field.dtype == "float32" else field.dtype)
+        raise Refused(f"{where} must hold lists of equal lengths.") from None
+    (sample,) = conformed(batch, field, where)
+    if not (abs(sample) < np.finfo(np.float32).max).all():
+        raise Refused(f"{where} must hold finite numbers only.")
+    # An embedding would fail on any other, and on a GPU it would take the server with it.
+    if field.vocab_size and field.dtype == "int64" and not 0 <= sample.min() <= sample.max() < field.vocab_size:
+        raise Refused(f"{where} must hold whole numbers from 0 to {field.vocab_size - 1}.")
+    # In one type for all requests, which may share a batch.
+    return np.asarray(sample, "uint8" if field.divisor != 1 else "float64" if field.dtype == "float32" else field.dtype)
