@@ -7,11 +7,18 @@ import hashlib
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from trainer.concealment import conceal_urls, without_hidden_parts
 
 # In the environment, so that child processes and Slurm jobs know the URLs too and no file holds their secrets.
 _VARIABLE = "TRAINER_URL_{}"
+
+
+class Copy(NamedTuple):
+    url: str
+    path: Path  # the file or folder that stands for the URL
+    folder: Path  # the folder in the cache that holds it
 
 
 def is_url(text: object) -> bool:
@@ -50,11 +57,11 @@ def local_path(url: str) -> Path:
     return copies_folder().joinpath(key, *_last_names(url))
 
 
-def copy_of(path: Path) -> tuple[str, Path, Path] | None:
-    """The URL whose copy is or holds this path, that copy, and its folder in the cache. None for an ordinary path."""
+def copy_of(path: Path) -> Copy | None:
+    """The copy of a URL that is or holds this path. None for an ordinary path."""
     for folder in path.parents:
         if folder.parent.name == "remote" and (url := os.environ.get(_VARIABLE.format(folder.name))):
-            return url, folder.joinpath(*_last_names(url)), folder
+            return Copy(url, folder.joinpath(*_last_names(url)), folder)
     return None
 
 

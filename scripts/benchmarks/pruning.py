@@ -38,7 +38,7 @@ def reached(scores, goal):
 def pruning(folder):
     for seed in range(3):
         (whole_time, whole), (pruned_time, pruned) = (search(folder, seed, prune) for prune in ("false", "true"))
-        goal, best = (max(score for _, score in each) for each in (whole, pruned))
+        goal, best = (max(score for _, score in scores) for scores in (whole, pruned))
         print(f"seed {seed}: unpruned {whole_time:.0f} s, best {goal:.2%}; pruned {pruned_time:.0f} s, best {best:.2%}")
         for label, target in (("that best", goal), ("0.1 points under it", goal - 0.001)):
             print(

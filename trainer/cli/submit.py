@@ -12,7 +12,8 @@ from trainer.config.project import Project
 from trainer.config.settings import Config, LauncherConfig
 from trainer.config.validate import validate
 from trainer.errors import Refused
-from trainer.launch.slurm import Jobs, Submission, require_slurm, seconds_to_save
+from trainer.launch.sbatch import seconds_to_save
+from trainer.launch.slurm import Jobs, Submission, require_slurm
 from trainer.output import survive_closed_output
 from trainer.remote.copies import fetch, is_not_weights
 from trainer.report.text import command, harmless, short
@@ -35,8 +36,8 @@ def wants_slurm(launcher: LauncherConfig) -> bool:
 def submit_fit(arguments: Arguments, config: Config, project: Project) -> int:
     folder = _folder_for(config)
     jobs, words = Jobs(folder), ["fit", *arguments.words, *_continuing(folder)]
-    jobs.submit(words, config.launcher, Submission(project), _replicas(config))
-    return _follow(jobs, config.launcher.wait)
+    job = jobs.submit(words, config.launcher, Submission(project), _replicas(config))
+    return _follow(jobs, job, config.launcher.wait)
 
 
 def submit_sweep(arguments: Arguments, plan: Plan) -> int:
@@ -44,26 +45,24 @@ def submit_sweep(arguments: Arguments, plan: Plan) -> int:
     _check_sweep(plan, launcher)
     folder = _folder_for(plan.first)
     jobs, words = Jobs(folder), ["sweep", *arguments.words, *_continuing(folder)]
-    jobs.submit(words, launcher, Submission(plan.project, _workers(plan, folder)))
-    return _follow(jobs, launcher.wait)
+    job = jobs.submit(words, launcher, Submission(plan.project, _workers(plan, folder)))
+    return _follow(jobs, job, launcher.wait)
 
 
 def resume_on_slurm(arguments: Arguments, folder: Path) -> int | None:
     """Follow the folder's jobs or, if they have ended, submit it as it was last time. None if it is to train here."""
     jobs = Jobs(folder)
-    record = jobs.record()
+    earlier = jobs.last_launcher()
     given = [override for override in arguments.overrides if _is_for_launcher(override)]
-    if not (record or given):
+    if not (earlier or given):
         return None
-    launcher = _launcher(record.launcher if record else {}, given)
+    launcher = _launcher(earlier or {}, given)
     others = [override for override in arguments.overrides if not _is_for_launcher(override)]
-    if record and jobs.are_queued():
-        changes = replace(launcher, wait=True) != replace(_launcher(record.launcher, []), wait=True)
+    if earlier and (job := jobs.queued_job()):
+        changes = replace(launcher, wait=True) != replace(_launcher(earlier, []), wait=True)
         if changes or any(override.key != "trust" for override in others):
-            raise Refused(
-                f"{folder} is in use by Slurm job {record.jobs[0]}. To change it, first: scancel {record.jobs[0]}"
-            )
-        return _follow(jobs, launcher.wait)
+            raise Refused(f"{folder} is in use by Slurm job {job}. To change it, first: scancel {job}")
+        return _follow(jobs, job, launcher.wait)
     arguments.overrides = others
     if not wants_slurm(launcher):
         return None
@@ -73,10 +72,10 @@ def resume_on_slurm(arguments: Arguments, folder: Path) -> int | None:
     if is_sweep(fetch(folder, is_not_weights)):
         plan = load_plan(folder, others)
         _check_sweep(plan, launcher)
-        jobs.submit(words, launcher, Submission(workers=_workers(plan, folder)))
+        job = jobs.submit(words, launcher, Submission(workers=_workers(plan, folder)))
     else:
-        jobs.submit(words, launcher, Submission(), _replicas(RunFolder(folder).open_config(others)))
-    return _follow(jobs, launcher.wait)
+        job = jobs.submit(words, launcher, Submission(), _replicas(RunFolder(folder).open_config(others)))
+    return _follow(jobs, job, launcher.wait)
 
 
 def _is_for_launcher(override: Override) -> bool:
@@ -95,7 +94,8 @@ def _folder_for(config: Config) -> Path:
     if config.run.dir is None:
         return new_folder(config.run.name)
     if not config.run.resume:
-        refuse_if_taken(fetch(config.run.dir, lambda name: name.count("/") == 1, missing_ok=True))
+        top_files = fetch(config.run.dir, wanted=lambda name: name.count("/") == 1, missing_ok=True)
+        refuse_if_taken(top_files)
     return config.run.dir
 
 
@@ -104,8 +104,8 @@ def _continuing(folder: Path) -> list[str]:
 
 
 def _location(folder: Path) -> str:
-    found = urls.copy_of(folder)
-    return found[0] if found else str(folder.absolute())
+    copy = urls.copy_of(folder)
+    return copy.url if copy else str(folder.absolute())
 
 
 def _replicas(config: Config) -> int:
@@ -126,16 +126,15 @@ def _check_sweep(plan: Plan, launcher: LauncherConfig) -> None:
         raise Refused("sweep.time_limit would never be reached: it starts again with each job. Raise launcher.time.")
 
 
-def _follow(jobs: Jobs, waits: bool) -> int:
+def _follow(jobs: Jobs, job: str, waits: bool) -> int:
     survive_closed_output()
-    job = jobs.latest()
     advice = f"Follow it with: {command('resume', short(jobs.folder))}\nPause it with:  scancel {job}"
     _show(f"Slurm job {job} logs to {short(jobs.files)}/slurm-{job}*.log")
     if not waits:
         _show(advice)
         return 0
     try:
-        return jobs.follow(_show)
+        return jobs.follow(job, _show)
     except Interrupted:
         _show(f"\nSlurm job {job} goes on.\n{advice}")
         raise

@@ -90,7 +90,7 @@ def _sweep(plan: Plan, mirror: Mirror, submission: Submission | None) -> int:
 def _newest_unfinished() -> Path:
     unfinished = [path for path in find_runs(RUNS) if Result.read(path).status in UNFINISHED]
     submitted = [file.parent for file in RUNS.rglob(RECORD_FILE) if not file.with_name("result.json").exists()]
-    unfinished += [folder for folder in submitted if Jobs(folder).record() and Jobs(folder).are_queued()]
+    unfinished += [folder for folder in submitted if Jobs(folder).last_launcher() and Jobs(folder).queued_job()]
     if not unfinished:
         raise Refused(f"There is no unfinished run under {RUNS}/. Name a folder: trainer resume DIR.")
     return max(unfinished, key=lambda path: path.stat().st_mtime_ns)

@@ -68,47 +68,64 @@ def _join_torchrun(read_config: Callable[[], Config], observer: Observer) -> Res
 
 def _launch(config: Config, choices: Choices, observer: Observer, start_method: str) -> Result:
     with tempfile.TemporaryDirectory(prefix="trainer-") as scratch, ExitStack() as stack:
-        children, barrier = [], multiprocessing.get_context(start_method).Barrier(choices.replicas)
+        barrier = multiprocessing.get_context(start_method).Barrier(choices.replicas)
+        children = []
         for rank in range(choices.replicas):
             join = functools.partial(Local, Path(scratch), barrier, rank, choices.replicas)
             job = functools.partial(_replica, config, choices, join)
             children.append(stack.enter_context(closing(Child(f"Replica {rank}", job, observer, start_method))))
-        with stop_requests(patience=None) as stop:
-            while not all(child.done for child in children) and not _cause_of_failure(children):
-                running = [child for child in children if not child.done]
-                wait([child.connection for child in running], timeout=0.1)
-                for child in running:
-                    child.receive()
-                    if stop.signal and not child.done:
-                        child.process.terminate()  # not SIGINT: from a terminal, each has had one already
-            for child in children:
-                child.abort()
+        stop_signal = _supervise(children)
+    return _conclude(children, stop_signal, observer)
+
+
+def _supervise(children: list[Child]) -> int | None:
+    """Wait until all replicas have ended or one has failed. Returns the stop signal that came here, if any."""
+    with stop_requests(patience=None) as stop:
+        while not all(child.done for child in children) and not _cause_of_failure(children):
+            running = [child for child in children if not child.done]
+            wait([child.connection for child in running], timeout=0.1)
+            for child in running:
+                child.receive()
+                if stop.signal and not child.done:
+                    child.process.terminate()  # not SIGINT: from a terminal, each has had one already
+        for child in children:
+            child.abort()
+    return stop.signal
+
+
+def _conclude(children: list[Child], stop_signal: int | None, observer: Observer) -> Result:
+    """The leader's result, or else the one error that explains why there is none."""
+    leader = children[0]
     lost = (child.outcome for child in children if isinstance(child.outcome, LostContact))
     failure = _cause_of_failure(children) or next(lost, None)
     if failure is None:
-        result: Result = children[0].outcome
-        result.signal = result.signal and signal.Signals(stop.signal or result.signal)
+        result: Result = leader.outcome
+        result.signal = result.signal and signal.Signals(stop_signal or result.signal)
         return result
-    if isinstance(failure, Interrupted) and children[0].overview:
-        return _pause_at_last_checkpoint(children[0].overview.dir, stop.signal or failure.number, observer)
+    if isinstance(failure, Interrupted):
+        number = stop_signal or failure.number  # a replica may know only of the SIGTERM that was passed on
+        if leader.overview:
+            return _pause_at_last_checkpoint(leader.overview.dir, number, observer)
+        raise Interrupted(number)
     if isinstance(failure, TrainerError):
         failure.told_elsewhere = False
-        if children[0].overview:
-            mark_failed(children[0].overview.dir, failure)
+        if leader.overview:
+            mark_failed(leader.overview.dir, failure)
     raise failure
 
 
 def _pause_at_last_checkpoint(folder: Path, signal_number: int, observer: Observer) -> Result:
-    """One replica's read hung while the others had begun the step, which leaves no state that could be saved."""
+    """One replica was starting, or its read hung, when the others had begun a step. That leaves no state to save."""
     step = max(Checkpoints(folder).steps(), default=0)
     result = replace(Result.read(folder), status="paused", steps=step, signal=signal.Signals(signal_number))
     result.write()
-    observer.notice("A replica was still waiting for data, so the steps since the last checkpoint will be taken again.")
+    observer.notice("A replica was not ready to save, so the steps since the last checkpoint will be taken again.")
     observer.ended(result)
     return result
 
 
 def _cause_of_failure(children: list[Child]) -> BaseException | None:
+    """The first error that does not merely follow from another replica's end."""
     errors = (child.outcome for child in children if isinstance(child.outcome, BaseException))
     return next((error for error in errors if not isinstance(error, LostContact)), None)
 

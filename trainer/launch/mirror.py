@@ -23,8 +23,9 @@ _SECONDS_AFTER_A_SIGNAL = 10
 
 
 class Mirror:
-    """Does nothing for a folder that is no URL's, or on torchrun's other ranks.
+    """Keeps the URL that `folder` stands for up to date, for as long as its `with` block lasts.
 
+    It does nothing for an ordinary folder, or on torchrun's other ranks.
     With `pauses`, this process is sent SIGTERM if another job takes the URL over.
     """
 
@@ -38,8 +39,11 @@ class Mirror:
         if urls.shown(folder).startswith("memory://"):
             raise Refused(f"run.dir: {urls.shown(folder)} would be gone with the process. Choose a lasting store.")
         self._timeout = _upload_timeout()
-        flags = [flag for flag, is_set in (("--resumes", resumes), ("--pauses-parent", pauses)) if is_set]
-        command = [sys.executable, "-P", "-m", "trainer.remote.uploader", str(folder), *flags]
+        command = [sys.executable, "-P", "-m", "trainer.remote.uploader", str(folder)]
+        if resumes:
+            command.append("--resumes")
+        if pauses:
+            command.append(f"--job-to-pause={os.getpid()}")
         with signals_held():
             self._uploader = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -56,7 +60,7 @@ class Mirror:
             LocalCopy(self.folder).keep_in_cache()
 
     def end(self, result: Result) -> Result:
-        """Take note of how the run ended."""
+        """Take note of whether a signal ended the run, and return its result."""
         if result.signal:
             self._hurry()
         return result

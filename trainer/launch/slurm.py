@@ -1,14 +1,11 @@
-"""Submit a command to Slurm as a batch job, and follow it. All that is kept of a job is `slurm.json` and its log."""
+"""Submit a command to Slurm as a batch job, and follow it. All that is kept is `slurm.json` and the job's log."""
 
 import hashlib
 import json
-import math
 import os
 import re
-import shlex
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -21,38 +18,13 @@ from trainer import disk, urls
 from trainer.config.project import Project
 from trainer.config.settings import LauncherConfig
 from trainer.errors import Failed, Refused
+from trainer.launch import sbatch
 from trainer.store import trust
 
 RECORD_FILE = "slurm.json"
 _SUBMISSION_VARIABLE = "TRAINER_SUBMISSION"
-_MOST_SECONDS_TO_SAVE = 120
 _MOST_SECONDS_BETWEEN_POLLS = 15
 _ENDED = "COMPLETED FAILED CANCELLED TIMEOUT OUT_OF_MEMORY NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE".split()
-
-# Follows the lines that set `folder` and `command`.
-_SCRIPT = """
-job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-began=$(date +%s)
-
-# Slurm sends USR1 ahead of the time limit. With TERM it signals the step too, which then needs time to save.
-trap 'out_of_time=true; scancel --signal=TERM "$job"' USR1
-trap : TERM
-"${command[@]}" &
-step=$!
-while kill -0 $step 2>/dev/null; do wait $step; done
-wait $step
-status=$?
-
-# A job that was cancelled, or that Slurm has requeued itself, is no longer RUNNING.
-if [[ $status == 143 && $(squeue --noheader --jobs="$job" --format='%T %r') =~ ^RUNNING|TimeLimit$ ]]; then
-    if [[ $out_of_time && -z $(find "$folder" -name manifest.json -newermt "@$began" -print -quit) ]]; then
-        echo "The time was up before a checkpoint was saved. Raise launcher.time."
-        exit 1
-    fi
-    scontrol requeue "$job"
-fi
-exit $status
-"""
 
 
 @dataclass(frozen=True)
@@ -85,6 +57,11 @@ class State:
     wait_status: int
 
     @property
+    def whole_job(self) -> str:
+        """The id without the index, for a member of an array."""
+        return self.job.partition("_")[0]
+
+    @property
     def has_ended(self) -> bool:
         return self.name in _ENDED
 
@@ -94,14 +71,6 @@ class State:
         if self.name == "COMPLETED":
             return 0
         return 2 if self.name == "FAILED" and self.wait_status >> 8 == 2 else 1
-
-
-@dataclass
-class Record:
-    """`slurm.json`: the last submission for a folder."""
-
-    jobs: list[str]
-    launcher: dict[str, Any]
 
 
 class Jobs:
@@ -114,14 +83,17 @@ class Jobs:
         # Slurm can write a log only to a disk.
         in_home = platformdirs.user_state_path("trainer") / "slurm" / self.name
         self.files = in_home if urls.copy_of(folder) else self.folder
+        self._record_file = self.files / RECORD_FILE
 
-    def record(self) -> Record | None:
-        """None unless this user made it and Slurm is here: a stranger's options for `sbatch` could run anything."""
-        if not ((self.files / RECORD_FILE).is_file() and shutil.which("sbatch")):
+    def last_launcher(self) -> dict[str, Any] | None:
+        """The keys under `launcher` with which this user last submitted the folder, if Slurm is here.
+
+        A stranger's record is ignored, since its options for `sbatch` could run anything.
+        """
+        if not (self._record_file.is_file() and shutil.which("sbatch")):
             return None
-        saved = disk.read_json(self.files / RECORD_FILE)
-        signature = saved.pop("signature", None)
-        return Record(**saved) if signature and signature == trust.sign(json.dumps(saved)) else None
+        saved = disk.read_json(self._record_file)
+        return saved["launcher"] if trust.has_own_signature(saved) else None
 
     def states(self) -> list[State]:
         """Slurm remembers a job for some minutes after it has ended."""
@@ -130,40 +102,36 @@ class Jobs:
         rows = (line.split("|") for line in lines)
         return [State(job, name, "|".join(reason), int(status)) for job, name, *reason, status in rows]
 
-    def are_queued(self) -> bool:
-        return not all(state.has_ended for state in self.states())
+    def queued_job(self) -> str | None:
+        """The id of the job that is waiting or running, if there is one."""
+        return next((state.whole_job for state in self.states() if not state.has_ended), None)
 
-    def latest(self) -> str:
-        return disk.read_json(self.files / RECORD_FILE)["jobs"][0]
-
-    def submit(self, words: Sequence[str], launcher: LauncherConfig, submission: Submission, replicas: int = 0) -> None:
-        """Queue `trainer WORDS`, which must go on from where it stopped when it is given again.
+    def submit(self, words: Sequence[str], launcher: LauncherConfig, submission: Submission, replicas: int = 0) -> str:
+        """Queue `trainer WORDS`, which must go on from where it stopped when it is given again. Returns the job's id.
 
         `replicas` is their number over all nodes, or 0 for one on each GPU.
         """
-        if self.are_queued():
+        if self.queued_job():
             raise Refused(f"{self.folder} is in use by a Slurm job. Follow it with `trainer resume`.")
-        command = shlex.join([*_step_command(launcher, replicas), *words])
-        script = f"#!/bin/bash\nfolder={shlex.quote(str(self.folder))}\ncommand=({command})\n{_SCRIPT}"
         # The script may hold a secret from the command line, so it goes to Slurm and to no file.
-        options = [*_resources(launcher), *self._own_options(launcher, submission.workers)]
-        with disk.writing(self.files):
-            self.files.mkdir(parents=True, exist_ok=True)
+        script = sbatch.script(words, self.folder, launcher, replicas)
+        options = sbatch.options(launcher, self.name, self.files, submission.workers)
+        earlier = self.last_launcher()
+        self._record(asdict(launcher))  # first, so that `resume` looks for the job even if this process is killed
         try:
             answer = _call("sbatch", *options, stdin=script, environment=submission.to_environment())
         except Failed as error:
+            self._record(earlier)
             raise Refused(str(error)) from None
-        job = answer.split()[-1].partition(";")[0]
-        saved = asdict(Record([job], asdict(launcher)))
-        disk.write_json(self.files / RECORD_FILE, saved | {"signature": trust.sign(json.dumps(saved))})
+        return answer.split()[-1].partition(";")[0]
 
-    def follow(self, show: Callable[[str], None]) -> int:
-        """Show the logs and each change of state until every job has ended. Returns the exit status."""
-        job = self.latest()
-        logs, summary, began = _Logs(self.files, job), "", time.monotonic()
+    def follow(self, job: str, show: Callable[[str], None]) -> int:
+        """Show the logs and each change of state until the job, or all its array, has ended. Returns the status."""
+        logs, began = _Logs(self.files, job), time.monotonic()
+        summary = ""
         while True:
             try:
-                states = [state for state in self.states() if state.job.partition("_")[0] == job]
+                states = [state for state in self.states() if state.whole_job == job]
             except Failed as error:  # the controller may be restarting, which harms no job
                 news = str(error)
             else:
@@ -173,19 +141,19 @@ class Jobs:
                     show(news)
                     return max((state.exit_status for state in states), default=1)
             if news != summary:
-                show(summary := news)
+                summary = news
+                show(news)
             # The controller serves the whole cluster, so it is asked ever less often.
-            for _ in range(1 + int(4 * min((time.monotonic() - began) / 20, _MOST_SECONDS_BETWEEN_POLLS))):
+            next_poll = time.monotonic() + min((time.monotonic() - began) / 20, _MOST_SECONDS_BETWEEN_POLLS)
+            while time.monotonic() < next_poll:
                 time.sleep(0.25)
                 logs.show_new_lines(show)
 
-    def _own_options(self, launcher: LauncherConfig, workers: int) -> list[str]:
-        """Those that following and requeueing depend on. They come last, so they count."""
-        warning = seconds_to_save(launcher)
-        log = f"{str(self.files).replace('%', '%%')}/slurm-{'%A_%a' if workers else '%j'}.log"
-        options = [f"--job-name={self.name}", f"--output={log}", f"--error={log}", f"--signal=B:USR1@{warning}"]
-        options += [f"--array=0-{workers - 1}"] if workers else []
-        return [*options, "--open-mode=append", "--requeue", "--export=ALL", "--ntasks-per-node=1", "--parsable"]
+    def _record(self, launcher: dict[str, Any] | None) -> None:
+        if launcher:
+            disk.write_json(self._record_file, trust.with_signature({"launcher": launcher}))
+        else:
+            self._record_file.unlink()
 
 
 class _Logs:
@@ -210,41 +178,6 @@ class _Logs:
 def require_slurm() -> None:
     if not shutil.which("sbatch"):
         raise Refused("launcher=slurm needs Slurm's `sbatch`, which is not on this machine's PATH.")
-
-
-def seconds_to_save(launcher: LauncherConfig) -> int:
-    """How long before its time is up a job is asked to pause."""
-    return math.ceil(min(_MOST_SECONDS_TO_SAVE, (launcher.time or math.inf) / 4))
-
-
-def _resources(launcher: LauncherConfig) -> list[str]:
-    asked = {
-        "nodes": launcher.nodes,
-        "gres": launcher.gpus and f"gpu:{launcher.gpus}",
-        "cpus-per-task": launcher.cpus,
-        "mem": launcher.memory and f"{math.ceil(launcher.memory / 2**20)}M",
-        "time": launcher.time and math.ceil(launcher.time / 60),
-        "partition": launcher.partition,
-    }
-    options = [f"--{name}={value}" for name, value in asked.items() if value]
-    if not isinstance(launcher.options, dict):
-        return options + [word for text in launcher.options for word in shlex.split(text)]
-    for name, value in launcher.options.items():
-        if value is not None and value is not False:
-            options.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
-    return options
-
-
-def _step_command(launcher: LauncherConfig, replicas: int) -> list[str]:
-    """What comes before the verb."""
-    # A node that ends first must not cut the leader's save short, nor leave the others waiting for it for hours.
-    srun = ["srun", "--quiet", "--kill-on-bad-exit=0", "--wait=900"]
-    srun += [f"--cpus-per-task={launcher.cpus}"] if launcher.cpus else []  # not every version takes it from the job
-    if launcher.nodes == 1:
-        return [*srun, sys.executable, "-m", "trainer"]
-    if replicas % launcher.nodes:
-        raise Refused(f"runner.replicas={replicas} cannot be shared evenly among launcher.nodes={launcher.nodes}.")
-    return [*srun, sys.executable, "-P", "-m", "trainer.launch.slurm_node", str(replicas // launcher.nodes)]
 
 
 def _summarise(job: str, states: list[State]) -> str:

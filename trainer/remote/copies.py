@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -72,9 +73,9 @@ class LocalCopy:
     def __init__(self, path: Path) -> None:
         from filelock import FileLock
 
-        found = urls.copy_of(path)
-        assert found
-        self.url, self.path, self.folder = found
+        copy = urls.copy_of(path)
+        assert copy
+        self.url, self.path, self.folder = copy
         self.lock = FileLock(self.folder.with_suffix(".lock"))
         self._notes_file = self.folder.with_suffix(".json")
 
@@ -88,6 +89,13 @@ class LocalCopy:
 
     def write_notes(self, **notes: Any) -> None:
         disk.write_json(self._notes_file, notes | {"url": urls.public(self.url)})
+
+    def identity(self) -> str:
+        """A name that tells this copy from those on other machines. The caller must hold the lock."""
+        file = self.folder.with_suffix(".id")
+        if not file.exists():
+            disk.write_text(file, uuid.uuid4().hex)
+        return file.read_text()
 
     def keep_in_cache(self) -> None:
         """Until this process ends."""

@@ -2,11 +2,13 @@
 
 A writer keeps rewriting a file of its own under `.leases/`. One whose file stands still is taken for dead, and is
 replaced by a writer of a higher generation. Times are those of the local clock alone, so machines need not agree.
+A lease's name is GENERATION-OWNER-RANDOM.
 """
 
 import math
 import random
 import socket
+import sys
 import threading
 import time
 import uuid
@@ -32,11 +34,12 @@ class Lease:
         self._lock = threading.Lock()
 
     @classmethod
-    def acquire(cls, remote: "Remote") -> "Lease":
+    def acquire(cls, remote: "Remote", owner: str) -> "Lease":
+        """The caller must be the `owner`'s only living job, so that its earlier leases need not be waited out."""
         while True:
-            expired = _wait_out_holders(remote)
+            expired = _wait_out_holders(remote, owner)
             generation = max(map(_generation, expired), default=0) + 1
-            lease = cls(remote, f"{generation}-{uuid.uuid4().hex}")
+            lease = cls(remote, f"{generation}-{owner}-{uuid.uuid4().hex}")
             lease._write()
             for name in expired:
                 remote.remove(f"{FOLDER}/{name}")
@@ -73,17 +76,22 @@ def _generation(name: str) -> int:
     return int(name.partition("-")[0])
 
 
-def _wait_out_holders(remote: "Remote") -> set[str]:
-    """The leases that are there, once all have stood still for long enough. Refuses as soon as one is renewed."""
-    first_seen: dict[str, tuple[bytes, float]] = {}
-    while names := holders(remote):
-        for name in names:
+def _wait_out_holders(remote: "Remote", owner: str) -> set[str]:
+    """The leases that are there, once those of others have stood still for long enough. Refuses if one is renewed."""
+    first_content: dict[str, bytes] = {}
+    deadline = 0.0
+    while True:
+        names = holders(remote)
+        others = [name for name in names if f"-{owner}-" not in name]
+        if others and not first_content:
+            print(f"Waiting {_EXPIRY_SECONDS} seconds to see if a job still writes {remote.name}", file=sys.stderr)
+        for name in others:
             content = remote.read(f"{FOLDER}/{name}") or b""
-            earlier, _ = first_seen.setdefault(name, (content, time.monotonic()))
-            if content and content != earlier:
+            if name not in first_content:
+                first_content[name], deadline = content, time.monotonic() + _EXPIRY_SECONDS
+            elif content and content != first_content[name]:
                 host = content.decode(errors="replace").rpartition(" ")[0]
                 raise Refused(f"{remote.name} is in use by another job, on {host}.")
-        if all(time.monotonic() - first_seen[name][1] > _EXPIRY_SECONDS for name in names):
-            break
+        if not others or time.monotonic() > deadline:
+            return names
         time.sleep(0.5)
-    return names

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from trainer.remote.copies import CHECKPOINT_FILE, MANIFEST
 
-# Each of these vouches for what follows it and for the rest of its folder: a sweep's study for its trials, a result for
-# its checkpoints, a checkpoint for the metrics up to its step. So they are read in this order and uploaded in reverse.
-_READ_FIRST = ("study.log", "trials", "result.json", "checkpoints", "metrics.jsonl", "config.yaml", MANIFEST)
+# Each of these vouches for what follows it and for the rest of its folder: a result for everything, a sweep's study for
+# its trials, a checkpoint for the metrics up to its step. So they are read in this order and uploaded in reverse.
+_READ_FIRST = ("result.json", "study.log", "trials", "checkpoints", "metrics.jsonl", "config.yaml", MANIFEST)
 
 Stamp = list[int]  # changes whenever the file does
 

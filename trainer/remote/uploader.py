@@ -4,6 +4,7 @@ It answers twice on its standard output, with a line of JSON that is null or an 
 written, and after the last upload. A line on its standard input asks for that, with the seconds to keep trying.
 """
 
+import argparse
 import itertools
 import json
 import os
@@ -48,7 +49,7 @@ class Uploader:
             self._keep_lease()
             self.remote_names = set(self.remote.files())
             return
-        self.lease = Lease.acquire(self.remote)
+        self.lease = Lease.acquire(self.remote, self.copy.identity())
         self._keep_lease()
         try:
             self._start_from_store(resumes)
@@ -192,11 +193,13 @@ def _answer(error: Exception | None) -> None:
 
 
 def _exit_with(error: Exception | None) -> NoReturn:
-    _answer(error)
+    with suppress(OSError):  # the job may just have been killed
+        _answer(error)
     os._exit(0)
 
 
-def _serve(path: Path, resumes: bool, pauses_parent: bool) -> None:
+def _serve(path: Path, resumes: bool, job_to_pause: int | None) -> None:
+    """`job_to_pause` is the parent's process id, if it is to get SIGTERM when nothing more can be uploaded."""
     finishing, timeouts = threading.Event(), []
 
     def listen() -> None:
@@ -212,8 +215,8 @@ def _serve(path: Path, resumes: bool, pauses_parent: bool) -> None:
         uploader.upload_until(finishing)
     except Exception as error:
         _report(f"{explain(error)} Nothing more will be uploaded.")
-        if pauses_parent:
-            os.kill(os.getppid(), signal.SIGTERM)
+        if job_to_pause == os.getppid():  # once it is gone, the parent is some other process
+            os.kill(job_to_pause, signal.SIGTERM)
         finishing.wait()
         raise
     uploader.finish(timeouts[0])
@@ -222,8 +225,12 @@ def _serve(path: Path, resumes: bool, pauses_parent: bool) -> None:
 if __name__ == "__main__":
     ignore_signals()
     os.environ.setdefault("AWS_MAX_ATTEMPTS", "1")  # we retry, and know when to report and when to give up
+    parser = argparse.ArgumentParser()
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--resumes", action="store_true")
+    parser.add_argument("--job-to-pause", type=int)
     try:
-        _serve(Path(sys.argv[1]), "--resumes" in sys.argv, "--pauses-parent" in sys.argv)
+        _serve(**vars(parser.parse_args()))
     except Exception as failure:
         _exit_with(failure)
     _exit_with(None)

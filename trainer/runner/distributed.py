@@ -1,6 +1,7 @@
 """A group of processes over torch.distributed: NCCL for tensors on a GPU, gloo for everything else."""
 
 import itertools
+import math
 import os
 import re
 import socket
@@ -38,7 +39,8 @@ class Distributed(Group):
     def __init__(self, store: dist.Store, rank: int, size: int, local_rank: int, local_size: int) -> None:
         self.rank, self.size, self.local_rank, self.local_size = rank, size, local_rank, local_size
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        with noticing_lost_contact():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
 
     @classmethod
     def from_torchrun(cls) -> "Distributed":
@@ -96,11 +98,10 @@ class Local(Distributed):
         if not tensor.is_cpu or tensor.nbytes * self.size > _MOST_SHARED_BYTES:
             super().all_reduce(tensor)
             return
-        if (kind := (len(tensor), tensor.dtype)) not in self._boards:
-            file = self.scratch / f"sums-{len(self._boards)}"
-            shared = torch.from_file(str(file), shared=True, size=2 * self.size * len(tensor), dtype=tensor.dtype)
+        kind = (len(tensor), tensor.dtype)
+        if kind not in self._boards:
             # Two boards in turn, so that a fast replica does not write over what a slow one still reads.
-            self._boards[kind] = itertools.cycle(shared.view(2, self.size, -1))
+            self._boards[kind] = itertools.cycle(self._shared_tensor((2, self.size, len(tensor)), tensor.dtype))
         board = next(self._boards[kind])
         board[self.rank] = tensor
         self.barrier.wait()  # needs no timeout: when a replica dies, the launcher ends the rest
@@ -108,10 +109,18 @@ class Local(Distributed):
         for row in board[2:]:
             tensor += row
 
+    def _shared_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """One tensor that all replicas have mapped. Its file is removed at once, so that a kill cannot leave it."""
+        file = self.scratch / f"sums-{len(self._boards)}"
+        shared = torch.from_file(str(file), shared=True, size=math.prod(shape), dtype=dtype)
+        self.barrier.wait()
+        file.unlink(missing_ok=True)
+        return shared.view(shape)
+
 
 @contextmanager
 def noticing_lost_contact() -> Iterator[None]:
-    """For a pass that communicates as it goes, in which a lost peer must not be taken for a fault in the model."""
+    """For a block that communicates among other things, in which a lost peer must not be taken for a fault here."""
     try:
         yield
     except RuntimeError as error:

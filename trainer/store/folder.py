@@ -42,6 +42,10 @@ OWN_FILES = (
 )
 
 
+class InUse(Refused):
+    """Another job holds the folder."""
+
+
 @dataclass
 class Record:
     """`run.json`: what the run began with, besides its config."""
@@ -73,7 +77,7 @@ class RunFolder:
         saved = disk.read_json(self.record_file)
         try:
             check_format(saved["format"], self.path)
-            return Record(**migrate.record(saved, saved["format"]))
+            return Record(**saved)
         except (LookupError, TypeError):
             raise Refused(f"{self.record_file} is damaged.") from None
 
@@ -115,8 +119,9 @@ class RunFolder:
 
     def write(self, config: Config, record: Record, encoder: "Encoder | None") -> None:
         text = to_yaml(config)
-        # The record goes first and keeps the last signature too, so a kill between the two files loses nothing.
-        record.signatures = [*record.signatures[-1:], *filter(None, [trust.sign(text)])]
+        # The record goes first and keeps the earlier signatures, so a kill between the two files loses nothing.
+        if (signature := trust.sign(text)) and signature not in record.signatures:
+            record.signatures = [*record.signatures, signature]
         record.secrets = trust.secret_digests(named_values(config.secrets))
         if self.holds_run():
             earlier = self.record()
@@ -129,10 +134,9 @@ class RunFolder:
         disk.write_text(self.config_file, text)
 
     def _is_trusted(self, overrides: Sequence[Override]) -> bool:
-        """Whether this user made the run, or says to trust it. The file cannot say that for the user."""
-        consents = [override.value is True for override in overrides if override.key == "trust"]
+        """Whether this user made the run, or says to trust it."""
         signature = trust.sign(self.config_file.read_text(encoding="utf-8"))
-        return any(consents[-1:]) or (signature is not None and signature in self.record().signatures)
+        return trust.is_granted(overrides) or (signature is not None and signature in self.record().signatures)
 
 
 def _format_of(file: Path, record: Record) -> int:
@@ -202,7 +206,7 @@ def locked(path: Path) -> Iterator[None]:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=2)  # time for the workers of a job that was just killed to follow it
     except Timeout:
-        raise Refused(f"{path} is in use by another job.") from None
+        raise InUse(f"{path} is in use by another job.") from None
     except OSError as error:
         kind = Unwritable if error.errno in (errno.ENOSPC, errno.EDQUOT) else Refused
         raise kind(f"run.dir: cannot write to {path}: {error.strerror}.") from None

@@ -64,11 +64,6 @@ def config(values: Json, version: int) -> StoredConfig:
     return stored
 
 
-def record(saved: Json, version: int) -> Json:
-    """`run.json`."""
-    return _record_from_2(saved) if version <= 2 else saved
-
-
 def preprocessing(fitted: Any, version: int, config: StoredConfig, record: Json) -> Any:
     """`preprocessing.json`, as an encoder's record. `config` and `record` are in today's format."""
     return _preprocessing_from_2(fitted, config, record) if version <= 2 else fitted
@@ -139,10 +134,6 @@ def _series_from_2(config: StoredConfig) -> None:
         config.set(key, value)
     if config.get("task._target_") is None or config.option("task") in ("task/auto", "task/forecasting"):
         config.set_default("task.metrics", ["mse", "rmse", "mae"])
-
-
-def _record_from_2(saved: Json) -> Json:
-    return saved
 
 
 def _preprocessing_from_2(fitted: Json, config: StoredConfig, record: Json) -> Json:

@@ -31,10 +31,11 @@ class Display(Terminal):
         limit = duration(plan.options.time_limit or 0)
         size = f"for {limit}" if plan.is_open_ended else f"of {plan.settings:,} settings"
         repeats = f", each {len(plan.repeats)} times" if len(plan.repeats) > 1 else ""
+        pruned = ", pruned" if plan.prunes else ""
         how = {"grid": "a grid", "tpe": "a TPE search", "random": "a random search"}[plan.sampler]
         self.show_facts(
             {
-                "sweep": f"{how} {size}{repeats}, {slots} at a time{', pruned' * plan.prunes}",
+                "sweep": f"{how} {size}{repeats}, {slots} at a time{pruned}",
                 "goal": f"the {'highest' if higher_is_better else 'lowest'} {plan.metric}",
                 "folder": short(folder),
             }
@@ -63,7 +64,8 @@ class Display(Terminal):
             return
         setting = " ".join(f"{key}={value(choice)}" for key, choice in trial.setting.items())
         detail = outcome.get("error", "").partition("\n")[0] or number(outcome["metrics"].get(self.plan.metric))
-        self._print(f"{trial.folder.name}  {outcome['status']:<13}  {setting}  {detail}", "red" * ("error" in outcome))
+        style = "red" if "error" in outcome else ""
+        self._print(f"{trial.folder.name}  {outcome['status']:<13}  {setting}  {detail}", style)
 
     def conclude(self, result: Result, ranking: list[Candidate], best: Candidate | None) -> None:
         self.live.stop()

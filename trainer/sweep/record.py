@@ -1,6 +1,5 @@
 """`sweep.json`: a sweep's plan and identity as they are stored, without secrets."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -44,12 +43,13 @@ def save_plan(plan: Plan, folder: Path, identity: dict[str, Any], study: str) ->
         "space": [asdict(dimension) for dimension in plan.space],
         "seeds": plan.seeds,
     }
-    disk.write_json(folder / SWEEP_FILE, saved | {"signature": trust.sign(json.dumps(saved))})
+    disk.write_json(folder / SWEEP_FILE, trust.with_signature(saved))
 
 
 def load_plan(folder: Path, overrides: Sequence[Override]) -> Plan:
     saved = read_sweep(folder)
-    _refuse_untrusted(folder, overrides)
+    if not (trust.is_granted(overrides) or trust.has_own_signature(disk.read_json(folder / SWEEP_FILE))):
+        raise Refused(f"{folder} was not made by this user on this machine. If you trust its code, add trust=true.")
     for override in overrides:
         # A URL may be given again for the sake of its password, and the identity shows whether it is the same.
         if override.key not in _CHANGEABLE and not url_secrets(repr(override.value)):
@@ -77,14 +77,6 @@ def read_sweep(folder: Path) -> dict[str, Any]:
         return migrate.sweep(saved, saved["format"])
     except (LookupError, TypeError):
         raise Refused(f"{folder / SWEEP_FILE} is damaged.") from None
-
-
-def _refuse_untrusted(folder: Path, overrides: Sequence[Override]) -> None:
-    signed = disk.read_json(folder / SWEEP_FILE)
-    signature = signed.pop("signature", None)
-    consents = any(override.key == "trust" and override.value is True for override in overrides)
-    if not consents and (signature is None or signature != trust.sign(json.dumps(signed))):
-        raise Refused(f"{folder} was not made by this user on this machine. If you trust its code, add trust=true.")
 
 
 def _from_here(override: Override) -> Override:

@@ -9,12 +9,16 @@ from pathlib import Path
 
 from trainer.config.settings import RunnerConfig
 from trainer.signals import StopRequest
+from trainer.store.folder import InUse
 from trainer.store.metrics_log import Row
 from trainer.sweep.display import Display
 from trainer.sweep.identity import Identity
 from trainer.sweep.plan import Plan
 from trainer.sweep.study import Candidate, Study
 from trainer.sweep.trial import Trial
+
+# A job scheduler signals processes one by one, so a trial may die a moment before the sweep is stopped or killed too.
+_SECONDS_BEFORE_A_VERDICT = 0.25
 
 
 class Scheduler:
@@ -30,6 +34,7 @@ class Scheduler:
         self.waiting: deque[tuple[Candidate, int]] = deque()
         self.running: list[Trial] = []
         self.pruned: set[int] = set()
+        self.found_in_use: set[Path] = set()
 
     def run(self, stop: StopRequest) -> None:
         limit = self.plan.options.time_limit
@@ -45,7 +50,7 @@ class Scheduler:
                 for trial in list(self.running):
                     trial.child.receive()
                     if trial.child.done:
-                        self._finish(trial)
+                        self._finish(trial, stop)
                     elif pausing:
                         trial.child.process.terminate()
                 if self.study.heartbeat():
@@ -87,12 +92,26 @@ class Scheduler:
                 self.pruned.add(trial.candidate.number)
         return trial.candidate.number in self.pruned
 
-    def _finish(self, trial: Trial) -> None:
+    def _finish(self, trial: Trial, stop: StopRequest) -> None:
+        """Record how a trial ended, unless that says nothing about its setting."""
         self._release(trial)
+        if isinstance(trial.child.outcome, InUse):  # such as by a worker that was taken for dead, and is only slow
+            self._try_again_later(trial)
+            return
+        if isinstance(trial.child.outcome, Exception):
+            time.sleep(_SECONDS_BEFORE_A_VERDICT)
+            if stop.signal:  # which may be the cause, so a resumed sweep gives it another chance
+                return
         if outcome := trial.outcome():
             trial.candidate.outcomes[str(trial.repeat)] = outcome
             self.study.record(trial.candidate)
             self.display.trial_ended(trial, outcome)
+
+    def _try_again_later(self, trial: Trial) -> None:
+        if trial.folder not in self.found_in_use:
+            self.found_in_use.add(trial.folder)
+            self.display.notice(f"Trial {trial.folder.name} waits for another job to let go of its folder.")
+        self.waiting.append((trial.candidate, trial.repeat))
 
     def _drop_what_others_took(self) -> None:
         self.waiting = deque(

@@ -105,7 +105,8 @@ def _dimension(key: str, value: Any, search: SearchPath) -> Dimension:
         return _choices(key, values, ordered=parsed.is_range_sweep())
     log = "log" in sweep.tags
     if not (math.isfinite(sweep.end - sweep.start) and (0 if log else -math.inf) < sweep.start < sweep.end):
-        raise Refused(f"{key}={value.expression}: the interval must go from low to high{', above zero' * log}.")
+        bound = ", above zero" if log else ""
+        raise Refused(f"{key}={value.expression}: the interval must go from low to high{bound}.")
     return Dimension(key, interval=[sweep.start, sweep.end], log=log)
 
 
