@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import Run, assert_equal_runs, wait_for
+from holding import HELD, hold_at, is_held_at, let_go, wait_until_signalled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,7 +24,7 @@ STATEFUL = (
     "schedule.warmup=3 schedule.factor=0.9 train.ema=0.5 train.patience=4 train.epochs=30 train.log_every=4"
 )
 TROUBLED = "config=blobs.yaml model._target_=nets.Troubled model.dropout=0.2"
-NOISY = "config=own.yaml data.train.noisy=true data.train.size=200 model.pause=0.01 model.dropout=0.2"
+NOISY = "config=own.yaml data.train.noisy=true data.train.size=200 model.dropout=0.2"
 
 
 def test_any_number_of_stops_changes_nothing(cli):
@@ -55,21 +56,25 @@ def test_tied_weights_resume(cli):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_every_process_saves_and_leaves_none_behind(cli, number):
     run = Run("my run")
-    job = cli.start("fit", NOISY, "data.workers=2 model.pause=0.05", ["run.dir=my run"])
-    job.until(lambda: len(run.rows) > 3 and len(job.family()) == 3)
-    job.signal(number, whole_group=True).wait(128 + number)
+    hold_at(5)
+    job = cli.start("fit", NOISY, HELD, "data.workers=2", ["run.dir=my run"]).until(lambda: is_held_at(5))
+    assert len(job.family()) == 3
+    job.signal(number, whole_group=True)
+    wait_until_signalled(5)
+    let_go()
+    job.wait(128 + number)
     assert "trainer resume 'my run'" in job.out and job.err == "" and job.family() == []
     assert run.result["status"] == "paused" and run.checkpoints[-1].name == f"step-{run.rows[-1]['step']:08d}"
     cli("resume", ["my run"])
-    assert_equal_runs(run, cli.fit("whole", NOISY))
+    assert_equal_runs(run, cli.fit("whole", NOISY, HELD))
 
 
 def test_a_second_interrupt_exits_at_once(cli):
-    job = cli.start("fit", TROUBLED, env={"TROUBLE": "hang 5"}).until(Path("hanging").exists)
+    hold_at(5)
+    job = cli.start("fit config=blobs.yaml", HELD).until(lambda: is_held_at(5))
     job.signal(signal.SIGINT)
-    time.sleep(0.2)
-    assert job.status is None
-    job.signal(signal.SIGINT).wait(130, timeout=10)
+    wait_until_signalled(5)
+    job.signal(signal.SIGINT).wait(130)
 
 
 def test_kills_at_random_moments_lose_nothing(cli):
@@ -80,7 +85,7 @@ def test_kills_at_random_moments_lose_nothing(cli):
         job.until(lambda: run.path.exists() and len(run.rows) >= target)  # noqa: B023
         time.sleep(moments.random() * 0.01)  # a row is written just before its save
         job.signal(signal.SIGKILL).wait()
-        wait_for(lambda: not job.family(), timeout=10)  # noqa: B023
+        wait_for(lambda: not job.family())  # noqa: B023
     cli("fit run.dir=killed run.resume=true", options)
     assert_equal_runs(run, cli.fit("whole", options))
 
@@ -191,8 +196,8 @@ def test_fit_overwrites_nothing_and_two_jobs_cannot_share_a_folder(cli):
     job.signal(signal.SIGKILL).wait()
     Path("config.yaml").write_text("mine")
     assert "already holds config.yaml" in cli.refused("fit run.dir=. run.resume=true", TROUBLED)
-    for each in [cli.start("fit config=blobs.yaml") for _ in range(3)]:
-        each.wait(0)
+    for job in [cli.start("fit config=blobs.yaml") for _ in range(3)]:
+        job.wait(0)
     assert len(os.listdir("runs/blobs")) == 3
 
 
@@ -214,11 +219,15 @@ def test_nan_is_never_the_best(cli):
     assert run.result["best_step"] is None and run.rows[-1]["val/auroc"] is None
 
 
-def test_time_limit_and_timed_checkpoints(cli):
-    slow = "config=blobs.yaml model.pause=0.02 train.eval_every=1000 train.epochs=100"
-    job = cli.start("fit", slow, "train.time_limit=2s checkpoint.every_minutes=0.002 checkpoint.keep=99").wait(0)
+def test_checkpoints_are_saved_by_the_clock(cli):
+    slow = "config=blobs.yaml model.pause=0.04 train.steps=8"
+    assert len(cli.fit("run", slow, "checkpoint.every_minutes=0.0005 checkpoint.keep=99").checkpoints) > 2
+
+
+def test_a_time_limit_pauses_and_resume_finds_the_unfinished_run(cli):
+    job = cli("fit config=blobs.yaml model.pause=0.02 train.epochs=100 train.time_limit=0.5s")
     (run,) = map(Run, Path("runs/blobs").iterdir())
-    assert run.result["status"] == "paused" and len(run.checkpoints) > 2 and "trainer resume" in job.out
+    assert run.result["status"] == "paused" and run.result["seconds"] >= 0.5 and "trainer resume" in job.out
     cli("fit config=blobs.yaml train.steps=1")
     cli(f"resume train.steps={run.result['steps'] + 2}")
     assert run.result["status"] == "finished"
@@ -239,6 +248,15 @@ def test_a_foreign_run_builds_its_own_classes_only_with_consent(cli):
     os.mkdir("moved")
     shutil.move("nets.py", "moved")
     cli("resume own trust=true run.code=moved")
+
+
+def test_a_run_stays_trusted_when_its_config_is_not_rewritten_after_its_record(cli):
+    config = cli.fit("run", "config=blobs.yaml train.stop_at=1").path / "config.yaml"
+    first = config.read_text()
+    for epochs in (4, 5):  # as if each resume had been killed between the two files
+        cli(f"resume run train.epochs={epochs} train.stop_at=1")
+        config.write_text(first)
+    cli("resume run")
 
 
 def test_a_foreign_collate_function_needs_consent_too(cli):

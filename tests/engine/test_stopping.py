@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 from harness import Run, assert_equal_runs, wait_for
+from holding import HELD, hold_at, is_held_at, let_go, wait_until_signalled
 
-SLOW = "config=own.yaml data.train.pause=0.003 data.workers=0 train.epochs=6"
+WORK = f"config=own.yaml {HELD} data.workers=0 train.epochs=6"
 
 
 def print_to(descriptor):
@@ -56,17 +57,23 @@ def test_a_run_goes_on_when_nothing_reads_its_output(cli, close, replicas):
 @pytest.mark.parametrize("options", ["data.workers=1", "runner.replicas=2"])
 def test_sighup_to_every_process_saves(cli, options):
     run = Run("run")
-    job = cli.start("fit run.dir=run", SLOW, options, prepare=heed_hangups).until(lambda: len(run.rows) > 1)
-    job.signal(signal.SIGHUP, whole_group=True).wait(129)
+    hold_at(7)
+    job = cli.start("fit run.dir=run", WORK, options, prepare=heed_hangups).until(lambda: is_held_at(7))
+    job.signal(signal.SIGHUP, whole_group=True)
+    wait_until_signalled(7)
+    let_go()
+    job.wait(129)
     assert "trainer resume run" in job.out and job.family() == []
     assert run.checkpoints[-1].name == f"step-{run.rows[-1]['step']:08d}"
 
 
 def test_sighup_is_ignored_under_nohup(cli):
-    run = Run("run")
-    job = cli.start("fit run.dir=run", SLOW, prepare=nohup).until(lambda: run.rows)
-    job.signal(signal.SIGHUP).wait(0)
-    assert run.result["status"] == "finished"
+    hold_at(7)
+    job = cli.start("fit run.dir=run", WORK, prepare=nohup).until(lambda: is_held_at(7))
+    job.signal(signal.SIGHUP)
+    let_go()
+    job.wait(0)
+    assert Run("run").result["status"] == "finished"
 
 
 @pytest.mark.parametrize(
@@ -80,10 +87,12 @@ def test_sighup_is_ignored_under_nohup(cli):
     ids=["in this process", "in a worker", "in C code", "on the second replica"],
 )
 def test_sigterm_ends_a_read_that_hangs_and_the_run_resumes_equal(cli, options, env, saves):
-    run, options = Run("run"), f"{SLOW} data.train._target_=host.Hanging model.dropout=0.2 {options}"
-    job = cli.start("fit run.dir=run", options, env=env).until(lambda: len(run.rows) > 5)
+    run, options = Run("run"), f"{WORK} data.train._target_=host.Hanging model.dropout=0.2 {options}"
+    hold_at(7)
+    job = cli.start("fit run.dir=run", options, env=env).until(lambda: is_held_at(7))
     Path("hang").write_text("1" if "replicas" in options else "0")
-    job.until(Path("hung").exists).signal(signal.SIGTERM).wait(143, timeout=60)
+    let_go()
+    job.until(Path("hung").exists).signal(signal.SIGTERM).wait(143)
     wait_for(lambda: not job.family())
     assert "trainer resume" in job.out + job.err and "Traceback" not in job.err
     assert not saves or run.checkpoints[-1].name == f"step-{run.rows[-1]['step']:08d}"
@@ -95,7 +104,7 @@ def test_sigterm_ends_a_read_that_hangs_and_the_run_resumes_equal(cli, options, 
 @pytest.mark.parametrize("hook", ["before", "after_in_parent", "after_in_child"])
 @pytest.mark.parametrize("command", ["fit data.workers=1", "fit runner.replicas=2", "sweep optim.lr=0.1,0.2"])
 def test_sigterm_during_a_fork_ends_the_command_cleanly(cli, command, hook):
-    job = cli(command, SLOW.replace("data.workers=0", ""), prepare=partial(signal_at_fork, hook), status=143)
+    job = cli(command, WORK.replace("data.workers=0", ""), prepare=partial(signal_at_fork, hook), status=143)
     wait_for(lambda: not job.family())
     assert "Traceback" not in job.err
 
@@ -103,7 +112,7 @@ def test_sigterm_during_a_fork_ends_the_command_cleanly(cli, command, hook):
 @pytest.mark.parametrize("moment", ["destructor", "caught", "replaced"])
 def test_sigterm_is_not_lost_when_its_error_is(cli, moment):
     Path("hit.py").write_text(f"import host, sets\nhost.signal_in({moment!r})\nPoints = sets.Points\n")
-    job = cli("fit", SLOW, "data.train._target_=hit.Points", status=143)
+    job = cli("fit", WORK, "data.train._target_=hit.Points", status=143)
     assert "Traceback" not in job.err
 
 
@@ -113,7 +122,7 @@ def test_sigterm_cuts_an_evaluation_short_and_the_run_resumes_equal(cli, replica
     options = "config=own.yaml data.classes=3 data.val._target_=host.Endless data.val.size=3000"
     options += f" runner.replicas={replicas}"
     job = cli.start("fit run.dir=run data.workers=0", options, env={"ENDLESS": "1"}).until(Path("crawling").exists)
-    job.signal(signal.SIGTERM).wait(143, timeout=60)
+    job.signal(signal.SIGTERM).wait(143)
     assert len(run.checkpoints) == 1 and not any("val/loss" in row for row in run.rows)
     # As if a kill came while that checkpoint was being saved again, after its evaluation.
     run.checkpoints[0].rename(run.path / "checkpoints" / f".replaced-{run.checkpoints[0].name}")

@@ -9,9 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import SCRIPTS, Run, assert_close_runs, wait_for
+from holding import HELD, hold_at, is_held_at, let_go
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
-WORK = "config=blobs.yaml train.epochs=4"
+WORK = f"config=blobs.yaml {HELD} train.epochs=4"
 
 
 def ip(*arguments):
@@ -67,11 +68,13 @@ def finish(processes):
 
 
 def test_two_hosts_survive_a_killed_worker_and_match_one_replica(cli, hosts):
-    processes = start_hosts(hosts, f"fit {WORK} model.pause=0.05 run.dir=disk/run run.resume=true", ["a", "b"])
+    hold_at(17)
+    processes = start_hosts(hosts, f"fit {WORK} run.dir=disk/run run.resume=true", ["a", "b"])
     run = Run("a/run")
-    wait_for(lambda: len(run.rows) > 16, timeout=120)
+    wait_for(lambda: is_held_at(17))
     (worker,) = psutil.Process(processes[1].pid).children()
     worker.kill()
+    let_go()
     logs = finish(processes)
     assert "from step" in logs and logs.count("Finished at") == 1 and os.listdir("b") == []
     assert_close_runs(cli.fit("one", WORK), run)

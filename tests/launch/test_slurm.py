@@ -2,14 +2,18 @@
 
 import functools
 import json
+import os
+import re
+import shutil
 import signal
 from pathlib import Path
 
 import cluster
 import pytest
 from harness import Run, Sweep, assert_equal_runs, wait_for
+from holding import HELD, hold_at, is_held_at, let_go, wait_until_signalled
 
-HELD = "config=blobs.yaml model._target_=host.Held model.dropout=0.2 runner.threads=1"
+WORK = f"config=blobs.yaml {HELD} model.dropout=0.2 runner.threads=1"
 
 
 @pytest.fixture(scope="module")
@@ -32,49 +36,34 @@ def slurm(daemons, cli):
     daemons.cancel_all()
 
 
-def job_of(folder):
-    return json.loads(Path(folder, "slurm.json").read_text())["jobs"][0]
-
-
-def hold_at(step):
-    Path("hold").write_text(str(step))
-    Path("held").unlink(missing_ok=True)
-
-
-def let_go_once_signalled(next_step=0):
-    wait_for(Path("signalled").exists)
-    hold_at(next_step)
-
-
-def start_again_now(slurm, job):
-    """Slurm holds a requeued job back for two minutes."""
-    wait_for(lambda: slurm(f"squeue --noheader --jobs={job} --format=%T") == "PENDING")
-    Path("signalled").unlink()
-    Path("held").unlink(missing_ok=True)
-    slurm(f"scontrol update JobId={job} StartTime=now+2")
+def job_in(output):
+    return re.search(r"Slurm job (\d+) logs to", output)[1]
 
 
 def test_a_job_outlives_its_terminal_its_time_limit_and_a_preemption(cli, slurm):
-    whole = cli.fit("whole", HELD)
+    whole = cli.fit("whole", WORK)
     hold_at(5)
     resources = "launcher.cpus=2 launcher.memory=1GiB launcher.time=1h launcher.options={comment:mine,nodelist:one}"
-    terminal = cli.start("fit launcher=slurm", HELD, resources).until(lambda: list(Path().glob("runs/*/*/slurm.json")))
+    terminal = cli.start("fit launcher=slurm", WORK, resources)
+    terminal.until(lambda: "logs to" in terminal.out)
     Path("blobs.yaml").write_text("edited: while the job waits")
     (folder,) = Path("runs/blobs").iterdir()
-    job = job_of(folder)
+    job = job_in(terminal.out)
     assert slurm(f"squeue --noheader --jobs={job} --format=%C/%m/%l/%k") == "2/1G/1:00:00/mine"
-    terminal.until(lambda: "blobs" in terminal.out).signal(signal.SIGINT, whole_group=True).wait(130)
+    terminal.signal(signal.SIGINT, whole_group=True).wait(130)
 
-    terminal = cli.start("resume").until(Path("held").exists)
+    terminal = cli.start("resume").until(lambda: is_held_at(5))
     assert f"scancel {job}" in cli.refused(f"resume {folder} train.epochs=9")
     slurm(f"scancel --batch --signal=USR1 {job}")  # as Slurm does when the time is nearly up
-    let_go_once_signalled(next_step=20)
-    start_again_now(slurm, job)
+    wait_until_signalled(5)
+    hold_at(20)
+    slurm.start_again_now(job)
 
-    terminal.until(Path("held").exists)
+    terminal.until(lambda: is_held_at(20))
     slurm("sbatch --partition=urgent --nodelist=one --output=/dev/null --wrap=true")
-    let_go_once_signalled()
-    start_again_now(slurm, job)
+    wait_until_signalled(20)
+    let_go()
+    slurm.start_again_now(job)
     terminal.wait(0)
     assert all(text in terminal.out for text in ("Paused at step 6", "Paused at step 21", "Finished at step 39"))
     assert_equal_runs(Run(folder), whole)
@@ -82,44 +71,57 @@ def test_a_job_outlives_its_terminal_its_time_limit_and_a_preemption(cli, slurm)
 
 def test_a_cancelled_job_on_two_nodes_saves_and_resume_submits_it_again(cli, slurm):
     hold_at(5)
-    assert "trainer resume run" in cli("fit launcher=slurm launcher.nodes=2 launcher.wait=false run.dir=run", HELD).out
-    wait_for(Path("held").exists)
-    first = job_of("run")
+    output = cli("fit launcher=slurm launcher.nodes=2 launcher.wait=false run.dir=run", WORK).out
+    assert "trainer resume run" in output
+    wait_for(lambda: is_held_at(5))
+    first = job_in(output)
     slurm(f"scancel {first}")
-    let_go_once_signalled()
+    wait_until_signalled(5)
+    let_go()
     wait_for(lambda: not slurm("squeue --noheader"))
     assert Run("run").result["status"] == "paused"
     assert "Traceback" not in Path(f"run/slurm-{first}.log").read_text()
-    cli("resume run")
-    assert job_of("run") != first and Run("run").result["hardware"]["replicas"] == 2
-    assert_equal_runs(Run("run"), cli.fit("whole", HELD, "runner.replicas=2"))
+    assert job_in(cli("resume run").out) != first and Run("run").result["hardware"]["replicas"] == 2
+    assert_equal_runs(Run("run"), cli.fit("whole", WORK, "runner.replicas=2"))
 
 
 def test_a_sweeps_jobs_share_its_trials_and_a_requeued_one_goes_on(cli, slurm):
-    sweep = f"sweep {HELD} optim.lr=0.003,0.01,0.1 sweep.parallel=2 sweep.heartbeat=1"
+    sweep = f"sweep {WORK} optim.lr=0.003,0.01,0.1 sweep.parallel=2 sweep.heartbeat=1"
     cli(sweep, "run.dir=whole")
     hold_at(5)
     terminal = cli.start(sweep, "launcher=slurm run.dir=sweep")
-    terminal.until(lambda: len(list(Path("sweep").glob("trials/*/result.json"))) == 2)
-    job = job_of("sweep")
+    terminal.until(lambda: [len(trial.rows) for trial in Sweep("sweep").trials] == [4, 4])
+    job = job_in(terminal.out)
     assert slurm("squeue --noheader --format=%T").split() == ["RUNNING"] * 2
     slurm(f"scancel --signal=TERM {job}_1")
-    let_go_once_signalled()
-    start_again_now(slurm, f"{job}_1")
+    wait_until_signalled(5)
+    let_go()
+    slurm.start_again_now(f"{job}_1")
     terminal.wait(0)
     assert Sweep("sweep").rows == Sweep("whole").rows and Run("sweep").result["status"] == "finished"
     assert terminal.out.count("Repeat the best with") == 1
 
 
+def test_a_job_is_found_though_the_command_was_killed_as_it_submitted_it(cli, slurm):
+    wrapper = Path("bin/sbatch").absolute()
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\n{shutil.which("sbatch")} --hold "$@"\nkill -KILL $PPID\n')
+    wrapper.chmod(0o755)
+    env = slurm.environment | {"PATH": f"{wrapper.parent}:{os.environ['PATH']}"}
+    cli("fit launcher=slurm config=blobs.yaml run.dir=run", env=env, status=-signal.SIGKILL)
+    assert job_in(cli("resume run launcher.wait=false").out) == slurm("squeue --noheader --format=%i")
+
+
 def test_refusals_reach_the_terminal(cli, slurm):
     job = cli("fit launcher=slurm config=blobs.yaml data.path=missing.npz", status=2)
     assert "there is no" in job.out
-    assert "nvalid partition" in cli.refused("fit launcher=slurm launcher.partition=none config=blobs.yaml")
     cli.fit("run", "config=blobs.yaml train.stop_at=1")
+    assert "nvalid partition" in cli.refused("resume run launcher=slurm launcher.partition=none")
+    assert not Path("run/slurm.json").exists()
     assert "already holds" in cli.refused("fit launcher=slurm config=blobs.yaml run.dir=run")
 
     # Someone else's record of a job could name any option for sbatch.
-    record = {"jobs": ["1"], "launcher": {"name": "slurm", "options": ["--comment=theirs"]}}
+    record = {"launcher": {"name": "slurm", "options": ["--comment=theirs"]}}
     Path("run/slurm.json").write_text(json.dumps(record))
     assert "Slurm" not in cli("resume run").out
 

@@ -16,6 +16,8 @@ import nets
 import sets
 import torch
 
+import trainer
+
 PID = os.getpid()
 
 
@@ -101,22 +103,52 @@ def signal_in(moment):
             raise ImportError("initialisation failed") from error
 
 
-class Held(nets.Mlp):
-    """Waits at the step that the file `hold` names, for as long as it does."""
+def wait_while_held(step):
+    """Wait for as long as the file `hold` names this step. The test's side is holding.py."""
+    with suppress(FileNotFoundError):
+        while Path("hold").read_text() == str(step):
+            Path(f"held-{step}").touch()
+            stop_request = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+            if stop_request and stop_request.signal:
+                Path(f"signalled-{step}").touch()
+            time.sleep(0.02)
 
+
+class Held(nets.Mlp):
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self.register_buffer("step", torch.tensor(0))
 
     def forward(self, x):
-        self.step += self.training
-        with suppress(FileNotFoundError):
-            while self.training and Path("hold").read_text() in ("", str(int(self.step))):
-                Path("held").touch()
-                time.sleep(0.05)
-                if getattr(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), "signal", None):
-                    Path("signalled").touch()
+        if self.training:
+            self.step += 1
+            wait_while_held(int(self.step))
         return super().forward(x)
+
+
+class HeldRecorder(nets.Recorder):
+    def forward(self, x):
+        if self.training:
+            wait_while_held(int(self.step) + 1)
+        return super().forward(x)
+
+
+class Summing(trainer.Callback):
+    """Keeps a sum over the whole run, and logs it only at the end."""
+
+    total = 0.0
+
+    def after_step(self, run):
+        self.total += run.model.head.bias[0].item()
+
+    def on_end(self, run):
+        run.log("total", self.total)
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
 
 
 class Endless(sets.Points):

@@ -15,14 +15,14 @@ import pytest
 import samples
 import torch
 from harness import Run, Sweep, assert_equal_runs, wait_for
+from holding import HELD, hold_at, is_held_at, let_go
 
 import trainer
 from trainer import urls
 from trainer.remote.snapshot import Snapshot
 
 BLOBS = "config=blobs.yaml model.dropout=0.2"
-# Trains for as long as the file `hold` keeps it at a step.
-HELD = f"{BLOBS} model._target_=host.Held"
+WORK = f"{BLOBS} {HELD}"
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +52,6 @@ def machine(name):
     return {"TRAINER_CACHE": os.path.abspath(f"{name}/cache"), "XDG_STATE_HOME": os.path.abspath(f"{name}/state")}
 
 
-def hold_at(step):
-    Path("held").unlink(missing_ok=True)
-    Path("hold").write_text(str(step))
-
-
 def downloaded(server, name):
     server.client().get(f"bucket/{name}/", f"{name}-copy/", recursive=True)
     return Run(f"{name}-copy")
@@ -68,7 +63,7 @@ def files_in(folder):
 
 def test_a_run_survives_an_upload_cut_short_a_kill_and_the_loss_of_its_disk(cli, server, gate):
     hold_at(15)
-    job = cli.start("fit run.dir=s3://bucket/lost", HELD, env=machine("first") | gate.environment)
+    job = cli.start("fit run.dir=s3://bucket/lost", WORK, env=machine("first") | gate.environment)
     job.until(lambda: server.client().exists("bucket/lost/checkpoints/step-00000013/manifest.json"))
     assert "in use by another job" in cli.refused("resume s3://bucket/lost trust=true", env=machine("second"))
     gate.closes_on = b"PUT /bucket/lost/checkpoints/step-00000026/state.safetensors"
@@ -79,9 +74,10 @@ def test_a_run_survives_an_upload_cut_short_a_kill_and_the_loss_of_its_disk(cli,
     shutil.rmtree("first")
     assert server.client().exists("bucket/lost/checkpoints/step-00000026/model.safetensors")
 
-    Path("hold").unlink()
-    assert "from step 13" in cli("resume s3://bucket/lost trust=true", env=machine("second")).out
-    run, whole = downloaded(server, "lost"), cli.fit("whole", HELD)
+    let_go()
+    resumed = cli("resume s3://bucket/lost trust=true", env=machine("second"))
+    assert "Waiting 12 seconds" in resumed.err and "from step 13" in resumed.out
+    run, whole = downloaded(server, "lost"), cli.fit("whole", WORK)
     assert_equal_runs(run, whole)
     assert files_in(run.path) == files_in(whole.path) and not server.client().find("bucket/lost/.leases")
 
@@ -89,20 +85,20 @@ def test_a_run_survives_an_upload_cut_short_a_kill_and_the_loss_of_its_disk(cli,
 def test_an_outage_stops_no_training_and_a_failed_last_upload_names_the_local_copy(cli, server, gate):
     hold_at(5)
     env = gate.environment | {"TRAINER_UPLOAD_TIMEOUT": "1s"}
-    job = cli.start("fit run.dir=s3://bucket/outage", HELD, env=env).until(Path("held").exists)
+    job = cli.start("fit run.dir=s3://bucket/outage", WORK, env=env).until(lambda: is_held_at(5))
     gate.is_open = False
     job.until(lambda: "Training goes on" in job.err)
     gate.is_open = True
     job.until(lambda: "in reach again" in job.err)
     gate.is_open = False
-    Path("hold").unlink()
+    let_go()
     job.wait(1)
     local = Run(job.err.partition("The local copy is in ")[2].partition(". On this")[0])
     assert local.result["status"] == "finished" and "Traceback" not in job.err
     assert not server.client().exists("bucket/outage/checkpoints")
 
     cli("resume s3://bucket/outage")
-    assert_equal_runs(downloaded(server, "outage"), cli.fit("whole", HELD))
+    assert_equal_runs(downloaded(server, "outage"), cli.fit("whole", WORK))
 
 
 def test_a_store_that_is_out_of_reach_or_says_no_is_refused_at_the_start(cli, server):
@@ -182,11 +178,11 @@ def test_fit_and_load_take_a_url_in_python(cli):
 
 def test_a_sweep_at_a_url_resumes_on_another_machine(cli):
     url = Path("store/sweep").absolute().as_uri()
-    options = f"sweep {HELD} optim.lr=0.01,0.1 sweep.parallel=1"
+    options = f"sweep {WORK} optim.lr=0.01,0.1 sweep.parallel=1"
     hold_at(15)
-    job = cli.start(options, f"run.dir={url}").until(Path("held").exists)
+    job = cli.start(options, f"run.dir={url}").until(lambda: is_held_at(15))
     job.signal(signal.SIGTERM)
-    Path("hold").unlink()
+    let_go()
     job.wait(143)
     cli(f"resume {url} trust=true", env=machine("other"))
     cli(options, "run.dir=whole")
@@ -196,21 +192,30 @@ def test_a_sweep_at_a_url_resumes_on_another_machine(cli):
 def test_a_job_whose_url_was_taken_over_writes_nothing_more_there(cli):
     url = Path("store/run").absolute().as_uri()
     hold_at(5)
-    job = cli.start(f"fit run.dir={url}", HELD).until(Path("store/run/result.json").exists)
+    job = cli.start(f"fit run.dir={url}", WORK).until(Path("store/run/result.json").exists)
     assert "in use" in cli.refused(f"resume {url}")
     (lease,) = Path("store/run/.leases").iterdir()
     lease.with_name("2-another").write_text("elsewhere 0")
     job.until(lambda: "taken over" in job.err)
-    Path("hold").unlink()
+    let_go()
     job.wait(1)
     assert "The local copy is in" in job.err and not Path("store/run/checkpoints").exists()
+
+
+def test_a_job_that_was_killed_as_it_started_is_not_waited_for_on_the_same_machine(cli):
+    url = Path("store/run").absolute().as_uri()
+    Path("doomed.py").write_text("import os, signal\nos.killpg(0, signal.SIGKILL)\n")
+    cli(f"fit run.dir={url}", BLOBS, "model._target_=doomed.Net", status=-signal.SIGKILL)
+    assert os.listdir("store/run/.leases")
+    assert "Waiting" not in cli(f"fit run.dir={url} train.steps=1", BLOBS).err
 
 
 def test_the_cache_lets_go_of_copies_but_never_of_a_run_that_is_not_uploaded(cli):
     store, env = Path("store").absolute().as_uri(), {"TRAINER_CACHE": os.path.abspath("cache")}
     hold_at(5)
-    job = cli.start(f"fit run.dir={store}/killed", HELD, env=env).until(Path("held").exists)
+    job = cli.start(f"fit run.dir={store}/killed", WORK, env=env).until(lambda: is_held_at(5))
     job.signal(signal.SIGKILL).wait()
+    wait_for(lambda: not job.family())
     for name in ("older", "newer"):
         cli(f"fit run.dir={store}/{name} train.steps=1", BLOBS, env=env | {"TRAINER_CACHE_LIMIT": "1"})
     assert sorted(path.name for path in Path("cache/remote").glob("*/[a-z]*")) == ["killed", "newer"]
@@ -223,7 +228,7 @@ def test_a_file_goes_up_only_after_those_that_it_vouches_for(tmp_path):
     checkpoint = ["model.safetensors", "state.json", "manifest.json"]
     checkpoints = [f"checkpoints/step-0000000{step}/{name}" for step in (1, 2) for name in checkpoint]
     trial = ["run.json", "config.yaml", "metrics.jsonl", *checkpoints, "result.json"]
-    order = ["sweep.json", "result.json", *(f"trials/0000/{name}" for name in trial), "study.log"]
+    order = ["sweep.json", *(f"trials/0000/{name}" for name in trial), "study.log", "result.json"]
     for name in [*order, ".lock", "study.log.lock", "trials/0000/checkpoints/.partial/state.json"]:
         (tmp_path / "sweep" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "sweep" / name).touch()

@@ -1,6 +1,5 @@
 """Guarantees P1 to P5, and R1 to R3 and L1 with several replicas, in real processes over gloo."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -10,7 +9,8 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
-from harness import SCRIPTS, Run, assert_close_runs, assert_equal_runs, seen, wait_for
+from harness import SCRIPTS, Run, assert_close_runs, assert_equal_runs, free_ports, seen, wait_for
+from holding import HELD, hold_at, is_held_at, let_go, wait_until_signalled
 from project import nets
 
 TROUBLED = "config=blobs.yaml model._target_=nets.Troubled"
@@ -56,7 +56,7 @@ def test_each_sample_is_seen_once_across_a_resume(cli, source):
     cli("resume run")
     for epoch in (1, 2):
         ids = [ids for row, ids in zip(run.rows, seen("."), strict=True) if row["epoch"] == epoch]
-        assert sorted(each for step in ids for each in step) == list(range(37))
+        assert sorted(sample for step in ids for sample in step) == list(range(37))
     assert run.metrics["val/count"] == 5
 
 
@@ -120,10 +120,13 @@ def test_a_signal_to_one_rank_pauses_all(cli):
 
 @pytest.mark.parametrize(("number", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False)])
 def test_a_signal_to_the_launcher_pauses_all(cli, number, whole_group):
-    run = Run("run")
-    job = cli.start("fit config=blobs.yaml run.dir=run runner.replicas=2 model.pause=0.05").until(lambda: run.rows)
-    job.signal(number, whole_group).wait(128 + number)
-    assert run.result["status"] == "paused" and job.family() == [] and job.err == ""
+    hold_at(5)
+    job = cli.start("fit config=blobs.yaml run.dir=run runner.replicas=2", HELD).until(lambda: is_held_at(5))
+    job.signal(number, whole_group)
+    wait_until_signalled(5)
+    let_go()
+    job.wait(128 + number)
+    assert Run("run").result["status"] == "paused" and job.family() == [] and job.err == ""
 
 
 @pytest.mark.parametrize(
@@ -149,22 +152,22 @@ def test_a_refusal_is_told_once(cli):
 
 
 def test_jobs_side_by_side_listen_on_loopback_only_and_leave_no_orphan(cli):
-    runs = [Run("a"), Run("b")]
-    jobs = [
-        cli.start(f"fit config=own.yaml run.dir={run.path} runner.replicas=2 model.pause=9 data.workers=1")
-        for run in runs
-    ]
-    for job, run in zip(jobs, runs, strict=True):
-        # Until it trains, processes that look at the dataset come and go.
-        job.until(lambda: (run.path / "result.json").exists() and len(job.family()) == 5)  # noqa: B023
-        sockets = [each for process in job.family() for each in process.net_connections()]
-        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    work = f"config=own.yaml {HELD} data.train.size=400 runner.replicas=2 data.workers=1"
+    hold_at(5)
+    jobs = {name: cli.start(f"fit run.dir={name}", work) for name in "ab"}
+    for name, job in jobs.items():
+        job.until(lambda: len(Run(name).rows) == 4)  # noqa: B023
+        assert len(job.family()) == 5
+        sockets = [socket for process in job.family() for socket in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        shared = [area.path for process in job.family() for area in process.memory_maps() if "/sums-" in area.path]
         job.signal(signal.SIGKILL).wait()
-        wait_for(lambda: not job.family(), timeout=10)  # noqa: B023
+        wait_for(lambda: not job.family())  # noqa: B023
+        assert shared and not any(Path(file).exists() for file in shared)
 
 
 def test_the_primitives_under_torchrun_and_replicas_from_python(cli):
-    command = [SCRIPTS / "torchrun", "--master-addr=127.0.0.1", f"--master-port={20000 + os.getpid() % 9999}"]
+    command = [SCRIPTS / "torchrun", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
     done = subprocess.run(
         [*command, "--nproc-per-node=3", "primitives.py"], capture_output=True, text=True, timeout=100
     )

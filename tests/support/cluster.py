@@ -36,7 +36,9 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 
 def is_possible():
     programs = "slurmctld slurmd sbatch munged unshare nsenter ip".split()
-    return all(map(shutil.which, programs)) and not subprocess.run(["unshare", "--net", "true"]).returncode
+    # Slurm sets each job's groups, which the pretend root of a user namespace may not.
+    is_real_root = os.geteuid() == 0 and Path("/proc/self/setgroups").read_text().strip() == "allow"
+    return is_real_root and all(map(shutil.which, programs)) and not os.system("unshare --net true")
 
 
 def _enter(pid):
@@ -72,6 +74,11 @@ class Cluster:
         """What one of Slurm's commands prints."""
         done = subprocess.run(self._inside(command.split()), capture_output=True, text=True, env=self._variables())
         return done.stdout.strip()
+
+    def start_again_now(self, job):
+        """Slurm holds a requeued job back for two minutes."""
+        wait_for(lambda: self(f"squeue --noheader --jobs={job} --format=%T") == "PENDING")
+        self(f"scontrol update JobId={job} StartTime=now+2")
 
     def cancel_all(self):
         self("scancel --me --signal=KILL")

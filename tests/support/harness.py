@@ -4,7 +4,9 @@ import csv
 import json
 import multiprocessing
 import os
+import random
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -18,23 +20,23 @@ import torch
 # Each command forks from a server that has done the imports, which saves seconds a call. test_install.py covers the
 # installed script itself.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "trainer.cli.main",
-        "trainer.cli.train",
-        "trainer.sweep.run",
-        "hydra.core.override_parser.overrides_parser",
-        "psutil",
-        "pytest",
-        "optuna",
-        "numpy.random",
-        "pandas",  # which Arrow loads where it is installed
-        "trainer.runner.strategies.fsdp",
-        *(f"trainer.data.sources.{name}" for name in ("arrays", "custom", "images", "series", "table", "text")),
-    ]
-)
+PRELOADED = [
+    "trainer.cli.main",
+    "trainer.cli.train",
+    "trainer.sweep.run",
+    "hydra.core.override_parser.overrides_parser",
+    "psutil",
+    "pytest",
+    "optuna",
+    "numpy.random",
+    "pandas",  # which Arrow loads where it is installed
+    "trainer.runner.strategies.fsdp",
+    *(f"trainer.data.sources.{name}" for name in ("arrays", "custom", "images", "series", "table", "text")),
+]
+_CONTEXT.set_forkserver_preload(PRELOADED)
 SCRIPTS = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+_PATIENCE = 150  # seconds, which only a test that fails waits out
 
 
 def _become_trainer(arguments, folder, environment, out, err, prepare):
@@ -56,7 +58,7 @@ class Job:
     def __init__(self, arguments, folder, env=None, prepare=None):
         self.files = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
         names = [file.name for file in self.files]
-        arguments = [str(each) for each in arguments]
+        arguments = [str(argument) for argument in arguments]
         self.process = _CONTEXT.Process(
             target=_become_trainer, args=(arguments, folder, {**os.environ, **(env or {})}, *names, prepare)
         )
@@ -67,7 +69,7 @@ class Job:
     err = property(lambda self: Path(self.files[1].name).read_text())
     status = property(lambda self: self.process.exitcode)
 
-    def wait(self, status=None, timeout=120):
+    def wait(self, status=None, timeout=_PATIENCE):
         self.process.join(timeout)
         assert self.status is not None, f"still running:\n{self.out}{self.err}"
         assert status in (None, self.status), f"exit status {self.status}:\n{self.out}{self.err}"
@@ -100,7 +102,8 @@ class Cli:
 
     def start(self, *arguments, cwd=None, **options):
         """Arguments that hold spaces are split, unless given inside a list."""
-        words = [w for each in arguments for w in (each if isinstance(each, list) else str(each).split())]
+        groups = [argument if isinstance(argument, list) else str(argument).split() for argument in arguments]
+        words = [word for group in groups for word in group]
         self.jobs.append(Job(words, cwd or self.folder, **options))
         return self.jobs[-1]
 
@@ -163,11 +166,21 @@ def assert_close_runs(first, second, tolerance=2e-5):
     torch.testing.assert_close(first.metrics, second.metrics, rtol=1e-3, atol=tolerance)
 
 
-def wait_for(condition, timeout=60):
+def wait_for(condition, timeout=_PATIENCE):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.005)
+
+
+def free_ports(count):
+    """Ports for a server that starts later. They lie below those that the system may hand out in the meantime."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(10_000, 20_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def seen(folder, name="seen"):

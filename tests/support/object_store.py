@@ -8,8 +8,10 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
+
+from harness import free_ports
 
 KEY, SECRET = "made-up-key", "made-up-secret"
 PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
@@ -38,9 +40,7 @@ def client_environment(port):
 class Server:
     def __init__(self, folder):
         self.folder = Path(folder)
-        with ExitStack() as stack:
-            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in PORTS]
-            self.ports = {name: held.getsockname()[1] for name, held in zip(PORTS, sockets, strict=True)}
+        self.ports = dict(zip(PORTS, free_ports(len(PORTS)), strict=True))
         self.environment = client_environment(self.ports["s3.port"])
         identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -72,6 +72,9 @@ class Server:
     def close(self):
         self.process.send_signal(signal.SIGKILL)
         self.process.wait()
+        for port in self.ports.values():  # it keeps a socket file for each, and has no option for where
+            for file in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                file.unlink()
 
 
 class Gate:
@@ -83,6 +86,7 @@ class Gate:
         self.environment = client_environment(self.listener.getsockname()[1])
         self.is_open = True
         self.closes_on = None  # bytes, at the first request that holds which it closes
+        self.writes = 0  # the requests so far that change the store
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -99,6 +103,7 @@ class Gate:
     def _carry(self, source, sink):
         with suppress(OSError):
             while data := source.recv(1 << 16):
+                self.writes += data.startswith((b"PUT ", b"DELETE "))
                 if self.closes_on and self.closes_on in data:
                     self.is_open, self.closes_on = False, None
                 if not self.is_open:

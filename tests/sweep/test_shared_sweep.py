@@ -4,16 +4,16 @@ import glob
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
-from harness import Run, Sweep, assert_equal_runs, wait_for
+from harness import Run, Sweep, assert_equal_runs, free_ports, wait_for
+from holding import HELD, hold_at, is_held_at, let_go
 
 PASSWORD = "s3cret-w0rd"
-SWEEP = "sweep config=blobs.yaml sweep.parallel=1 runner.threads=1 sweep.heartbeat=0.5"
+SWEEP = "sweep config=blobs.yaml sweep.parallel=1 runner.threads=1"
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +21,8 @@ def url():
     initdb = shutil.which("initdb", path=os.pathsep.join([*glob.glob("/usr/lib/postgresql/*/bin"), os.environ["PATH"]]))
     if not initdb:
         pytest.skip("PostgreSQL is not installed")
-    with socket.socket() as probe, tempfile.TemporaryDirectory() as folder:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-        probe.close()
+    (port,) = free_ports(1)
+    with tempfile.TemporaryDirectory() as folder:
         user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
         shutil.chown(folder, user or os.geteuid())
         Path(folder, "password").write_text(PASSWORD)
@@ -45,10 +43,12 @@ def assert_no_password(cli):
 
 
 def test_two_workers_share_the_trials(cli, url):
-    options = (
-        f"{SWEEP} sweep.storage={url} optim.lr=interval(0.001,0.1) sweep.trials=8 model.pause=0.02 sweep.prune=false"
-    )
-    for job in [cli.start(options, f"run.dir={name}") for name in "ab"]:
+    options = f"{SWEEP} {HELD} sweep.storage={url} optim.lr=interval(0.001,0.1) sweep.trials=8 sweep.prune=false"
+    hold_at(5)
+    jobs = [cli.start(options, f"run.dir={name}") for name in "ab"]
+    wait_for(lambda: Sweep("a").trials and Sweep("b").trials)
+    let_go()
+    for job in jobs:
         job.wait(0)
     names = [[trial.path.name for trial in Sweep(name).trials] for name in "ab"]
     assert all(names) and sorted(names[0] + names[1]) == [f"{number:04d}" for number in range(8)]
@@ -63,11 +63,13 @@ def test_two_workers_share_the_trials(cli, url):
 @pytest.mark.parametrize("folder", ["a", "b"])
 def test_a_dead_workers_trial_is_taken_up_from_its_checkpoint_if_in_reach(cli, url, folder):
     options = f"{SWEEP} sweep.storage={url} sweep.name={folder} optim.lr=0.01,0.02 "
-    options += "model._target_=nets.Recorder model.pause=0.05"
-    first = cli.start(options, "run.dir=a").until(lambda: len(Run("a/trials/0000").rows) > 14)
+    options += "model._target_=host.HeldRecorder sweep.heartbeat=0.5"
+    hold_at(15)
+    first = cli.start(options, "run.dir=a").until(lambda: is_held_at(15))
     first.signal(signal.SIGKILL).wait()
     wait_for(lambda: not first.family())
-    saved = int(Run("a/trials/0000").checkpoints[-1].name[5:]) if folder == "a" else 0
+    let_go()
+    saved = 13 if folder == "a" else 0
     cli(options, f"run.dir={folder}", env={"SEEN": "second"})
     assert [row["status"] for row in Sweep(folder).rows] == ["finished"] * 2
     assert len(Path("second-0.jsonl").read_text().splitlines()) == 1 + 2 * 39 - saved

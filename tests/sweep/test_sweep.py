@@ -11,7 +11,9 @@ import numpy as np
 import psutil
 import pytest
 import yaml
+from filelock import FileLock
 from harness import Run, Sweep, assert_equal_runs, wait_for
+from holding import HELD, hold_at, is_held_at, let_go, wait_until_signalled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -68,8 +70,9 @@ def test_a_search_draws_from_its_intervals_prunes_and_can_be_extended(cli, sampl
 
 
 def test_a_time_budget_stands_in_for_a_count(cli):
-    cli(SWEEP, "optim.lr=interval(0.001,0.1) sweep.time_limit=3s train.steps=2")
-    assert Run("s").result["status"] == "finished" and Path("s/best.yaml").exists()
+    cli(SWEEP, "optim.lr=interval(0.001,0.1) sweep.trials=1 train.steps=2")  # so that one finishes on any machine
+    cli("resume s sweep.trials=null sweep.time_limit=1s")
+    assert Run("s").result["status"] == "finished" and len(Sweep("s").rows) > 1
 
 
 def test_seeds_and_folds_are_grouped_and_ranked_by_their_mean(cli):
@@ -89,8 +92,8 @@ def test_seeds_and_folds_are_grouped_and_ranked_by_their_mean(cli):
 def test_each_sample_is_validated_in_exactly_one_fold(size, folds, seed, stratified):
     labels = (lambda rows: rows % 3) if stratified else None
     splits = [Holdout(0, 0.2, (fold + 1, folds), seed).random(size, labels) for fold in range(folds)]
-    assert sorted([*splits[0]["test"], *np.concatenate([each["val"] for each in splits])]) == list(range(size))
-    assert all(not set(each["train"]) & {*each["val"], *splits[0]["test"]} for each in splits)
+    assert sorted([*splits[0]["test"], *np.concatenate([split["val"] for split in splits])]) == list(range(size))
+    assert all(not set(split["train"]) & {*split["val"], *splits[0]["test"]} for split in splits)
 
 
 def test_trials_are_ranked_on_validation_data_even_when_the_test_disagrees(cli):
@@ -133,11 +136,15 @@ def test_an_error_common_to_all_is_refused_before_any_starts(cli, options, expec
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_sweep_resumes(cli, number):
-    options = "optim.lr=0.01,0.02,0.03,0.04,0.05 model.pause=0.02 model.dropout=0.1 sweep.parallel=2"
-    job = cli.start("sweep config=blobs.yaml", options)
-    job.until(lambda: any(len(Run(path).rows) > 15 for path in Path().glob("runs/blobs/*/trials/0003")))
-    job.signal(number, whole_group=number == signal.SIGINT).wait(130 if number == signal.SIGINT else -9)
-    wait_for(lambda: not job.family(), timeout=10)
+    hold_at(16)
+    job = cli.start("sweep config=blobs.yaml train.steps=3,4,30,31,32 model.dropout=0.1 sweep.parallel=2", HELD)
+    job.until(lambda: [len(Run(path).rows) for path in Path().glob("runs/blobs/*/trials/000[23]")] == [15, 15])
+    job.signal(number, whole_group=number == signal.SIGINT)
+    if number == signal.SIGINT:
+        wait_until_signalled(16)
+    let_go()
+    job.wait(130 if number == signal.SIGINT else -9)
+    wait_for(lambda: not job.family())
     (sweep,) = map(Sweep, Path("runs/blobs").iterdir())
     untouched = {path: path.stat().st_mtime_ns for path in sweep.trials[0].path.rglob("*")}
     os.mkdir("elsewhere")
@@ -147,7 +154,29 @@ def test_a_stopped_sweep_resumes(cli, number):
     )
     assert [row["status"] for row in sweep.rows] == ["finished"] * 5
     assert untouched == {path: path.stat().st_mtime_ns for path in sweep.trials[0].path.rglob("*")}
-    assert_equal_runs(sweep.trials[3], cli.fit("alone", "config=blobs.yaml optim.lr=0.04 model.dropout=0.1"))
+    assert_equal_runs(sweep.trials[3], cli.fit("alone", "config=blobs.yaml train.steps=31 model.dropout=0.1", HELD))
+
+
+def test_a_trial_that_dies_while_the_sweep_is_being_stopped_has_not_failed(cli):
+    hold_at(5)
+    job = cli.start(SWEEP, HELD, "optim.lr=0.01,0.02 sweep.parallel=1").until(lambda: is_held_at(5))
+    job.signal(signal.SIGTERM)
+    wait_until_signalled(5)
+    for trial in psutil.Process(job.pid).children():
+        trial.kill()  # as a job scheduler does when the time to save is up
+    job.wait(143)
+    let_go()
+    cli("resume s")
+    assert [row["status"] for row in Sweep("s").rows] == ["finished"] * 2
+
+
+def test_a_trial_waits_for_another_job_to_let_go_of_its_folder(cli):
+    cli(SWEEP, "optim.lr=0.01,0.02 train.stop_at=2")
+    with FileLock("s/trials/0000/.lock"):
+        job = cli.start("resume s")
+        job.until(lambda: "Trial 0000 waits" in job.out)
+    job.wait(0)
+    assert [row["status"] for row in Sweep("s").rows] == ["finished"] * 2
 
 
 def test_a_running_trial_goes_on_from_its_checkpoint(cli):
@@ -164,7 +193,7 @@ def test_trials_may_have_replicas(cli):
 
 
 def test_the_sweep_holds_no_more_memory_or_files_after_many_trials(cli):
-    job = cli.start(SWEEP, "optim.lr=range(0.001,1,0.001) train.steps=1")
+    job = cli.start(SWEEP, "optim.lr=range(0.001,1,0.001) train.steps=1 sweep.parallel=2")
     process, readings = psutil.Process(job.pid), []
     for trial in ("0010", "0070"):
         job.until(Path(f"s/trials/{trial}").exists)
