@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from samples import read_csv, write_images
+from samples import read_csv, write_csv, write_images
 
+import trainer
 from trainer.data.readers import labelled_files, pictures
 from trainer.data.readers.deep_pictures import Pixels, Scale
 from trainer.data.readers.pictures import SUFFIXES, Framing
@@ -155,3 +156,30 @@ def test_images_that_cannot_be_read_are_named_and_no_class_vanishes(cli):
     assert "3 with .heic" in cli("predict run photos/red out=p.csv").out
     Path("photos/notes/scan.dcm").write_bytes(b"DICM")
     assert "class notes would vanish" in cli.refused("fit data=images data.path=photos")
+
+
+@pytest.mark.parametrize(
+    ("folders", "splits", "told"),
+    [
+        ("bus car train", {"train": "."}, ""),
+        ("train test1", {"train": "train"}, ""),
+        ("train/a train/b val/a val/b extra/a", {"train": "train", "val": "val"}, "extra"),
+    ],
+)
+def test_a_folder_called_train_may_be_a_class(tmp_path, folders, splits, told):
+    for folder in folders.split():
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "0.png").touch()
+    notices = []
+    found = labelled_files.with_split_folders({"train": [tmp_path]}, notices.append, SUFFIXES)
+    assert found == {split: [tmp_path / folder] for split, folder in splits.items()}
+    assert len(notices) == bool(told) and told in "".join(notices)
+
+
+def test_each_table_of_paths_speaks_of_its_own_folder(cli):
+    write_images("photos", 10)
+    for name in ("red", "green"):
+        write_csv(f"photos/{name}/list.csv", [[f" {index}.png ", name] for index in range(10)], ["file", "colour"])
+    options = "data=images data.val_fraction=0 data.test_fraction=0 train.steps=30 optim.lr=0.01"
+    cli.fit("run", options, "data.path=photos/*/list.csv data.target=colour")
+    assert trainer.load("run").predict("photos") == ["green"] * 10 + ["red"] * 10

@@ -179,6 +179,20 @@ def test_requests_are_batched_limited_kept_apart_and_finished_on_sigterm(cli):
     assert Path("serving").read_text().split()[:2] == ["1", "8"]
 
 
+def test_small_bodies_in_chunks_do_not_fill_the_queue(cli):
+    cli.fit("run", "config=blobs.yaml train.steps=1")
+    server, body = Server(cli, "run"), json.dumps([[0] * 8]).encode()
+    connections = [http.client.HTTPConnection("127.0.0.1", server.port, timeout=60) for _ in range(40)]
+    for connection in connections:
+        connection.putrequest("POST", "/predict")
+        connection.putheader("Transfer-Encoding", "chunked")
+        connection.endheaders(b"%x\r\n%s\r\n" % (len(body), body))
+    expected = server.predict(body)
+    for connection in connections:
+        connection.send(b"0\r\n\r\n")
+        assert answer(connection) == (200, expected)
+
+
 def test_images_come_as_content_and_never_as_paths(cli):
     samples.write_images("photos", 10)
     cli.fit("run", "config=images data.path=photos model.stem=4 model.channels=[8] train.steps=3")

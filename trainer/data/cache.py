@@ -95,12 +95,11 @@ def cached(name: str, options: Any, content: str, decode: Callable[[Writer], Any
 @contextmanager
 def bypassed() -> Iterator[None]:
     """Keep nothing of what is decoded within this block, as for a file that will never be read again."""
-    before = _bypassed.get()
-    _bypassed.set(True)
+    token = _bypassed.set(True)
     try:
         yield
     finally:
-        _bypassed.set(before)
+        _bypassed.reset(token)
 
 
 def entries() -> list[tuple[str, int]]:

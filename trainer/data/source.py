@@ -23,14 +23,23 @@ TargetKind = Literal["classes", "values", "tokens", "infer", "raw", "unused"]
 
 
 class Replicas(Protocol):
-    """The part of the runner that loaders use."""
+    """The part of the runner's `Group` that loaders use."""
 
-    rank: int
-    size: int
+    rank: int = 0
+    size: int = 1
 
-    def scatter(self, batch: Any) -> Any: ...
-    def broadcast(self, value: Any, source: int | None = None) -> Any: ...
-    def all_gather_object(self, value: Any) -> list[Any]: ...
+    def scatter(self, batch: Any) -> Any:
+        return batch
+
+    def broadcast(self, value: Any, source: int | None = None) -> Any:
+        return value
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return [value]
+
+
+class Alone(Replicas):
+    """For a pass that each replica makes by itself."""
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def diagnose(trained: Predictor, data: Data, split: str, most_values: float = _M
     pairs, samples, values = [], 0, 0
     worst: list[tuple[float, int, Any]] = []
     has_row_for_each_sample = True
-    with closing(trained.evaluator(data).loader.steps(split)) as steps:
+    with closing(trained.evaluator(data).loader.steps(split, batch_size=trained.batch_size)) as steps:
         for parts in infer(trained.objective, (step.batch for step in steps), compare, None):
             for batch, (predicted, actual) in parts:
                 has_row_for_each_sample &= len(actual) == batch.size

@@ -1,10 +1,10 @@
 """Which columns a model relies on: how much worse it does when each is shuffled among the rows."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from trainer.data.batch import Batch
@@ -13,9 +13,10 @@ from trainer.inference.diagnosis import errors
 from trainer.inference.predictor import Predictor
 from trainer.tasks.regression import Regression
 
-MOST_COLUMNS = 300  # each is a pass over the rows, with every column encoded anew
+MOST_COLUMNS = 300  # each is a pass over the rows
 _MOST_ROWS, _LEAST_ROWS, _CELLS = 2_000, 200, 60_000
 _MOST_SHUFFLES = 5
+_VALUES_AT_ONCE = 1 << 24  # in the vectors that are made together
 
 
 def places_to_shuffle(samples: int, columns: int) -> list[int]:
@@ -27,19 +28,28 @@ def places_to_shuffle(samples: int, columns: int) -> list[int]:
 def column_importance(trained: Predictor, rows: pa.Table, actual: Tensor, columns: Sequence[str]) -> dict[str, float]:
     """For each column, the rise in log loss or RMSE. The largest comes first."""
 
-    def loss(table: pa.Table) -> float:
-        inputs = trained.encode(table)
-        predicted, _ = trained.task.compared(trained.outputs(inputs), Batch(inputs, actual, len(actual)))
-        mean = errors(trained.task, predicted, actual).double().mean().item()
-        return math.sqrt(mean) if isinstance(trained.task, Regression) else mean
-
-    generator, unshuffled = np.random.default_rng(0), loss(rows)
+    generator = np.random.default_rng(0)
     shuffles = int(np.clip(_CELLS // (len(rows) * len(columns)), 1, _MOST_SHUFFLES))
     orders = [generator.permutation(len(rows)) for _ in range(shuffles)]
     place_of = {name_key(name): place for place, name in enumerate(rows.column_names)}
-    rises = {}
-    for name in columns:
-        place = place_of[name_key(name)]
-        losses = [loss(rows.set_column(place, name, rows.column(place).take(order))) for order in orders]
-        rises[name] = float(np.mean(losses)) - unshuffled
-    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+    rows = rows.select([place_of[name_key(name)] for name in columns]).rename_columns(columns)
+    shuffled = [
+        rows.set_column(place, name, rows.column(place).take(order))
+        for place, name in enumerate(columns)
+        for order in orders
+    ]
+    unshuffled, *losses = _losses(trained, [rows, *shuffled], actual)
+    rises = np.reshape(losses, (len(columns), shuffles)).mean(1) - unshuffled
+    return dict(sorted(zip(columns, rises.tolist(), strict=True), key=lambda item: -item[1]))
+
+
+def _losses(trained: Predictor, tables: list[pa.Table], actual: Tensor) -> Iterator[float]:
+    """The log loss or RMSE on each table. Many are encoded together, since each column has a fixed cost."""
+    width = sum(field.numel or 1 for field in trained.schema.inputs.values())
+    at_once = max(1, _VALUES_AT_ONCE // (len(actual) * width))
+    for start in range(0, len(tables), at_once):
+        group = tables[start : start + at_once]
+        inputs, targets = trained.encode(pa.concat_tables(group)), torch.cat([actual] * len(group))
+        predicted, _ = trained.task.compared(trained.outputs(inputs), Batch(inputs, targets, len(targets)))
+        means = errors(trained.task, predicted, targets).double().view(len(group), -1).mean(1)
+        yield from (means.sqrt() if isinstance(trained.task, Regression) else means).tolist()

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 
     from trainer.data.readers.table.columns import Column
 
-_ROWS_AT_ONCE = 512
+_LEAST_ROWS_AT_ONCE = 512
 
 
 @dataclass
@@ -91,6 +91,12 @@ class Predictor:
         """The columns that a run on a table reads. Other runs have none."""
         columns = [column for encoder in self.encoders for column in getattr(encoder, "input_columns", ())]
         return list({column.name: column for column in columns}.values())
+
+    @property
+    def batch_size(self) -> int:
+        """The samples that go through the model at once: more than in training, since no activations are kept."""
+        is_table = self.encoder and self.encoder.kind == "table"  # its batches are small for more steps, not for memory
+        return max(4 * self.config.data.batch_size, _LEAST_ROWS_AT_ONCE if is_table else 1)
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
@@ -144,10 +150,7 @@ class Predictor:
         if self.task.takes_mask and any(field.has_mask and may_be_padded(values) for field, values in fields):
             raise Refused("Some sequences end in zeros, which may be padding. Give a `mask` that is true elsewhere.")
         batch = Batch(floats_as(self.runner.dtype, inputs), None, len(next(leaves(inputs))))
-        at_once = 4 * self.config.data.batch_size
-        if self.encoder and self.encoder.kind == "table":  # whose batches are small to get more steps, not for memory
-            at_once = max(at_once, _ROWS_AT_ONCE)
-        (parts,) = infer(self.objective, [batch], self._output_on_cpu, at_once)
+        (parts,) = infer(self.objective, [batch], self._output_on_cpu, self.batch_size)
         return concatenate(parts) if parts else None
 
     @contextmanager

@@ -8,7 +8,7 @@ import jinja2
 
 from trainer import disk
 from trainer.config.overrides import Override
-from trainer.report.importance import importance
+from trainer.report.key_importance import key_importance
 from trainer.report.section import Section
 from trainer.report.summary import Summary, differing_keys, table_rows
 from trainer.report.text import by_split, duration, number, value
@@ -70,7 +70,7 @@ def about_many(runs: list[Summary], metric: str | None) -> list[Section]:
     for key in keys if scored else ():
         parameters.plots.against(key, metric, [(run.config.get(key), run.result.metrics[metric]) for run in scored])
     if len(keys) > 1 and len(scored) > 3:
-        parameters.plots.bars("Importance (PED-ANOVA)", importance(scored, keys, metric, maximise), "share")
+        parameters.plots.bars("Importance (PED-ANOVA)", key_importance(scored, keys, metric, maximise), "share")
     return [table, curves, *([parameters] if parameters.plots.images else [])]
 
 

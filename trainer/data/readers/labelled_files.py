@@ -59,8 +59,10 @@ def with_split_folders(
     while len(inside) == 1 and inside[0].name.lower() not in SPLIT_WORDS and subfolders(inside[0]):
         root, inside = inside[0], subfolders(inside[0])  # as archives unpack
     found = {SPLIT_WORDS[folder.name.lower()]: folder for folder in inside if folder.name.lower() in SPLIT_WORDS}
-    if "train" not in found:
+    if "train" not in found or _is_a_class(found["train"], inside, suffixes):
         return paths | {"train": [root]}
+    if unused := [folder.name for folder in inside if folder not in found.values() and by_class(folder, suffixes)]:
+        notice(f"Left out {abridge(unused, 5)} in {root}, which has a folder for each split.")
     for split, folder in list(found.items()):
         if split != "train" and len(by_class(folder, suffixes)) < min(2, len(by_class(found["train"], suffixes))):
             notice(f"{found.pop(split)} has no folders for classes, so it is not used. `trainer predict` can label it.")
@@ -68,9 +70,20 @@ def with_split_folders(
     return {split: [folder] for split, folder in found.items()} | own_paths
 
 
+def _is_a_class(train: Path, folders: list[Path], suffixes: Collection[str]) -> bool:
+    """Whether the folder `train` is one like `bus` and `car` beside it. Beside `test1` it is a split with no labels."""
+    others = [folder for folder in folders if folder != train and _holds_any(folder, suffixes)]
+    speaks_of_splits = any(folder.name.lower().startswith(("train", "val", "test")) for folder in others)
+    return len(others) > 1 and not speaks_of_splits and not by_class(train, suffixes)
+
+
+def _holds_any(folder: Path, suffixes: Collection[str]) -> bool:
+    return next(below(folder, suffixes, order=str), None) is not None
+
+
 def by_class(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """The folders within this one that hold a file of these kinds."""
-    return [child for child in subfolders(folder) if next(below(child, suffixes, order=str), None)]
+    return [child for child in subfolders(folder) if _holds_any(child, suffixes)]
 
 
 def from_folders(

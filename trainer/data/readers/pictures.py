@@ -169,7 +169,7 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except Image.DecompressionBombError:
         raise Refused(f"{name} has more pixels than the limit, {MAX_PIXELS:,}.") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except Exception as error:  # a damaged file fails in many ways
         is_no_image = isinstance(error, Image.UnidentifiedImageError)
         reason = "it is not an image" if is_no_image else getattr(error, "strerror", None) or error
         raise Refused(f"Cannot read {name}: {reason}. Remove or replace it.") from None

@@ -20,6 +20,7 @@ from trainer.data.encoders.text import DocumentEncoder, TokenEncoder, padded, sp
 from trainer.data.loading.gathered import GatheredSplit, as_tensor, present
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files, text_files
+from trainer.data.readers.folders import as_text
 from trainer.data.readers.labelled_files import Labelled
 from trainer.data.seen_rows import Digests, digest_rows, digest_spans
 from trainer.data.source import Epoch, Inputs, Request
@@ -104,7 +105,7 @@ class Documents(LabelledSource):
             texts = items if is_table else (self._read(item, isinstance(encoder, TermEncoder)) for item in items)
             for names, group in zip(_in_groups(items, ahead=0), _in_groups(texts), strict=True):
                 batch = Batch(encoder.encode(group), None, len(group))
-                yield Inputs(batch, {"text" if is_table else "path": names})
+                yield Inputs(batch, {"text": names} if is_table else {"path": list(map(as_text, names))})
 
     def _fit_terms(self, train: Labelled, rows: Rows, target: Field, request: Request) -> TermEncoder:
         if self.tokenizer or self.context:

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -68,7 +69,7 @@ class Images(Augment, LabelledSource):
     suffixes = SUFFIXES
 
     def likeness(self, cells: list[str]) -> float:
-        return sum(cell.lower().endswith(SUFFIXES) for cell in cells)
+        return sum(cell.strip().lower().endswith(SUFFIXES) for cell in cells)
 
     def is_unreadable_sample(self, path: str) -> bool:
         return pictures.looks_like_image(path)
@@ -76,9 +77,9 @@ class Images(Augment, LabelledSource):
     def find(self, paths: Sequence[Path], request: Request) -> Labelled:
         if paths[0].is_file() and not files.is_table(paths[0]):
             raise Refused(f"{paths[0]} is neither a table of paths nor a folder with a folder for each class.")
+        if paths[0].is_file():
+            return self._find_in_tables(paths, request)
         found = super().find(paths, request)
-        if found.is_in_table:
-            return replace(found, items=_from_table_or_here(found.items, paths[0]))
         # Among photos gathered from the web, the odd GIF is a site's "image not found".
         is_gif = np.array([path.lower().endswith(".gif") for path in found.items])
         if 0 < is_gif.mean() < 0.01:
@@ -132,6 +133,17 @@ class Images(Augment, LabelledSource):
             yield Inputs(batch, {"path": list(map(as_text, names[done : done + batch.size]))})
             done += batch.size
 
+    def _find_in_tables(self, tables: Sequence[Path], request: Request) -> Labelled:
+        """Those of each folder are read apart, since their paths start there."""
+        parts = []
+        for _, group in groupby(tables, lambda table: table.parent):
+            part = super().find(list(group), request)
+            parts.append(replace(part, items=_from_table_or_here(part.items, part.paths[0])))
+        if len({part.labels.dtype.kind for part in parts}) > 1:
+            raise Refused(f"Of {abridge(tables, 3)}, some have numbers for labels and some have names.")
+        items = [item for part in parts for item in part.items]
+        return Labelled(tables, items, np.concatenate([part.labels for part in parts]), parts[0].column)
+
     def _framing(self, paths: list[str], request: Request) -> Framing:
         framing = pretrained.framing(request.pretrained) if request.pretrained else pictures.usual_framing(paths)
         if self.size and len(self.size) > 2:
@@ -152,7 +164,9 @@ def _images_below(path: Path, notice: Callable[[str], None]) -> list[str]:
 
 def _from_table_or_here(names: list[str], table: Path) -> list[str]:
     """Paths in a table start at the table's folder, or else at the working directory."""
-    names = [name.replace("\\", "/") for name in names]
+    names = [name.strip().replace("\\", "/") for name in names]
+    if blanks := names.count(""):
+        raise Refused(f"{table} has {blanks:,} row(s) with no path. Fill them in or remove them.")
     is_here = os.path.exists(names[0]) and not os.path.exists(table.parent / names[0])
     return [os.path.join(Path.cwd() if is_here else table.parent, name) for name in names]
 

@@ -2,8 +2,9 @@
 
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from trainer.inference.serving.batching import Body
 from trainer.inference.serving.limits import BadRequest, Limits
 
 Rows = list[dict[str, Any]]
+Job = Callable[[], Rows]  # answers a request that shares no batch, such as a file
 
 
 @dataclass(slots=True)
@@ -48,11 +50,11 @@ class Handler(ABC):
         """What a row holds, for `GET /schema`."""
 
     @abstractmethod
-    def read(self, rows: list[Any]) -> Samples | Rows:
-        """Samples for `predict`, or else the finished answer. A bad row is refused with its field's name."""
+    def read(self, rows: list[Any]) -> Samples | Job:
+        """Samples for `predict`, or else a job. A bad row is refused with its field's name."""
 
-    def read_file(self, body: Body) -> Samples | Rows:
-        return self.predict_file(body.content, uploads.checked_suffix(body, self.limits))
+    def read_file(self, body: Body) -> Samples | Job:
+        return partial(self.predict_file, body.content, uploads.checked_suffix(body, self.limits))
 
     def predict(self, samples: list[Any]) -> Rows:
         """A row for each of the samples, which may come from several requests."""
@@ -112,14 +114,14 @@ class SeriesHandler(Handler):
     def fields(self) -> Rows:
         return [{"name": column.name, "kind": column.kind} for column in self.columns]
 
-    def read(self, rows: list[Any]) -> Rows:
+    def read(self, rows: list[Any]) -> Job:
         names = [column.name for column in self.columns]
         rows = [values.with_fields(row, names, [], number) for number, row in enumerate(rows, start=1)]
         arrays = [
             values.column_of([values.cell(row[column.name], column, n) for n, row in enumerate(rows, start=1)], column)
             for column in self.columns
         ]
-        return self.predict_file(pa.Table.from_arrays(arrays, names=names), ".parquet")
+        return partial(self.predict_file, pa.Table.from_arrays(arrays, names=names), ".parquet")
 
 
 class ImageHandler(Handler):
@@ -163,11 +165,11 @@ class DocumentHandler(Handler):
         texts = [values.text(row, self.names, number).strip() for number, row in enumerate(rows, start=1)]
         return Samples(texts, [{"text": text} for text in texts], self.ignores_padding)
 
-    def read_file(self, body: Body) -> Samples | Rows:
+    def read_file(self, body: Body) -> Samples | Job:
         suffix = uploads.checked_suffix(body, self.limits)
         if suffix == ".csv" and not uploads.says_table(body):
             return self.read([uploads.as_text(body)])
-        return self.predict_file(body.content, suffix)
+        return partial(self.predict_file, body.content, suffix)
 
 
 class ArrayHandler(Handler):
@@ -187,11 +189,11 @@ class ArrayHandler(Handler):
             samples.append([values.array(row[name], field, f"Row {number}: {name}") for name, field in inputs.items()])
         return Samples(samples, can_share_batch=self.ignores_padding)
 
-    def read_file(self, body: Body) -> Rows:
+    def read_file(self, body: Body) -> Job:
         suffix = uploads.checked_suffix(body, self.limits)
         if suffix not in (".npy", ".npz"):
             raise BadRequest("This run takes a JSON list of samples, or a .npy or .npz file.", 415)
-        return self.predict_file(body.content, suffix)
+        return partial(self.predict_file, body.content, suffix)
 
     def encode(self, samples: list[Any]) -> Any:
         by_input = map(list, zip(*samples, strict=True))

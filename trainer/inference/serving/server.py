@@ -23,7 +23,7 @@ from trainer.signals import StopRequest, stop_requests
 class Endpoints:
     def __init__(self, answerer: Answerer, limits: Limits, log: Callable[[str], None]) -> None:
         self.answerer, self.limits, self.log = answerer, limits, log
-        self.batcher = Batcher(answerer.answer, answerer.handler.batch_size)
+        self.batcher = Batcher(answerer.read, answerer.answer, answerer.handler.batch_size)
         self.requests_held = self.bytes_held = 0
 
     def app(self) -> Starlette:
@@ -43,8 +43,9 @@ class Endpoints:
     async def predict(self, request: Request) -> Response:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         try:
-            with self._place_in_queue(self._most_bytes(request)):
-                answer = await self.batcher.submit(Body(await self._body(request), media_type))
+            with self._place_in_queue(int(request.headers.get("content-length", 0))) as content:
+                await self._receive(request, content)
+                answer = await self.batcher.submit(Body(bytes(content), media_type))
         except BadRequest as refusal:
             answer = refusal
         if isinstance(answer, bytes):
@@ -54,37 +55,38 @@ class Endpoints:
         self.log(explain(answer))  # which may show the user's code, and so is not for the client
         return _error(500, "The model failed on this request. The server's output has the error.")
 
-    def _most_bytes(self, request: Request) -> int:
-        """The body's length or, if it comes in chunks and does not say, the limit."""
-        length = int(request.headers.get("content-length", self.limits.max_body))
-        if length > self.limits.max_body:
-            raise self._too_large()
-        return length
-
     @contextmanager
-    def _place_in_queue(self, size: int) -> Iterator[None]:
-        """Taken before the body is read, so that a full server refuses at once and its memory has a bound."""
-        if self.requests_held >= self.limits.max_queue or self.bytes_held + size > BODIES_HELD * self.limits.max_body:
+    def _place_in_queue(self, declared_bytes: int) -> Iterator[bytearray]:
+        """Taken before the body is read, so that a full server refuses at once. The body is to go into the array."""
+        if declared_bytes > self.limits.max_body:
+            raise self._too_large()
+        if self.requests_held >= self.limits.max_queue:
             raise BadRequest(f"The queue is full (max_queue={self.limits.max_queue}). Try again shortly.", 503)
+        self._check_room(declared_bytes)
+        content = bytearray()
         self.requests_held += 1
-        self.bytes_held += size
         try:
-            yield
+            yield content
         finally:
             self.requests_held -= 1
-            self.bytes_held -= size
+            self.bytes_held -= len(content)
 
-    async def _body(self, request: Request) -> bytes:
-        content = bytearray()
+    async def _receive(self, request: Request, content: bytearray) -> None:
+        """Bytes count as they come, since a body in chunks does not declare its length."""
         try:
             async with asyncio.timeout(SECONDS_FOR_BODY):
                 async for chunk in request.stream():
-                    content += chunk
-                    if len(content) > self.limits.max_body:
+                    if len(content) + len(chunk) > self.limits.max_body:
                         raise self._too_large()
+                    self._check_room(len(chunk))
+                    content += chunk
+                    self.bytes_held += len(chunk)
         except (TimeoutError, ClientDisconnect):
             raise BadRequest(f"The body did not arrive within {SECONDS_FOR_BODY} seconds.", 408) from None
-        return bytes(content)
+
+    def _check_room(self, size: int) -> None:
+        if self.bytes_held + size > BODIES_HELD * self.limits.max_body:
+            raise BadRequest(f"The queue is full ({BODIES_HELD} times max_body). Try again shortly.", 503)
 
     def _too_large(self) -> BadRequest:
         return BadRequest(f"The body is larger than max_body, {self.limits.max_body:,} bytes.", 413)
@@ -118,7 +120,13 @@ def serve(trained: Predictor, listener: socket.socket, limits: Limits, log: Call
     """Answer requests until a stop signal comes, and return its number."""
     endpoints = Endpoints(Answerer(trained, limits), limits, log)
     options = uvicorn.Config(
-        endpoints.app(), log_level="error", access_log=False, lifespan="off", ws="none", proxy_headers=False
+        endpoints.app(),
+        log_level="error",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
     )
     server = _Server(options)
     host, port = listener.getsockname()[:2]

@@ -7,7 +7,7 @@ from trainer.report.plots import is_number
 from trainer.report.summary import Summary
 
 
-def importance(runs: list[Summary], keys: list[str], metric: str, maximise: bool) -> dict[str, float]:
+def key_importance(runs: list[Summary], keys: list[str], metric: str, maximise: bool) -> dict[str, float]:
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
