@@ -28,7 +28,7 @@ def test_fit_equals_the_command_and_leaves_the_process_as_it_was(cli, capsys):
 
 
 def test_fit_takes_a_dict_and_raises_refusals(cli):
-    config = {"data": {"path": Path("blobs.npz")}, "model": nets.make_mlp, "optim": "sgd", "train.steps": 3}
+    config = {"data": {"path": Path("blobs.npz")}, "model": nets.make_mlp, "optim": "sgd", "train.steps": np.int64(3)}
     assert trainer.fit(config, quiet=True).steps == 3
     with pytest.raises(trainer.Refused, match=r"train\.epochs"):
         trainer.fit(config, train={"epoch": 1})
@@ -43,7 +43,7 @@ def test_load_needs_no_training_data_and_predicts_as_the_run_scored(cli):
     model = trainer.load(run.path)
     assert np.mean(np.array(model.predict(x)) == y) == run.metrics["test/accuracy"]
     assert trainer.load(run.path, checkpoint="last").step == 45
-    with pytest.raises(trainer.Refused, match="features=8"):
+    with pytest.raises(trainer.Refused, match=r"training data is float32 \[8\]"):
         model.predict(x[:, :3])
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainer import urls
 from trainer.config.compose import compose
 from trainer.config.overrides import Override, escape, is_override, parse
@@ -100,6 +102,8 @@ class _Call:
             return [self._plain(child, key) for child in value]
         if isinstance(value, os.PathLike):
             return escape(os.fspath(value))
+        if isinstance(value, np.generic):  # as from a loop over np.logspace
+            value = value.item()
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if "<" in getattr(value, "__qualname__", "<"):

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from hand_loop import OWN, SGD, VAL, assert_trained_as, by_hand
-from harness import assert_equal_runs
+from harness import Run, assert_equal_runs
 from project import methods
 from torch.nn import functional as F
 
@@ -19,12 +19,10 @@ def diary(run):
 @pytest.mark.parametrize("keys", ["runner.replicas=2", "runner.precision=fp16"])
 def test_a_callback_sees_each_moment_and_resumes_with_its_state(cli, keys):
     options = f"{SGD} {VAL} {keys} callbacks.diary._target_=methods.Diary train.eval_every=4"
-    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=5")
-    cli("resume paused")
-    assert_equal_runs(whole, paused)
+    whole = cli.assert_resumes_equal(options, stop_at=5)
     steps = [f"step {step} epoch {step}" for step in range(1, 9)]
     losses = [f"loss {row['val/loss']}" for row in whole.rows if "val/loss" in row]
-    assert diary(whole) == diary(paused) == [*steps[:4], losses[0], *steps[4:], losses[1]]
+    assert diary(whole) == diary(Run("paused")) == [*steps[:4], losses[0], *steps[4:], losses[1]]
     for row in whole.rows:  # so the gradients were reduced and unscaled
         assert row["train/squared_gradient"] == pytest.approx(row["train/grad_norm"] ** 2, rel=1e-4)
 
@@ -89,7 +87,40 @@ def test_a_profile_names_the_costly_operations_and_changes_nothing(cli):
 
 def test_a_callbacks_first_rate_and_modes_stand_across_a_resume(cli):
     options = f"{SGD} {VAL} model.dropout=0.5 schedule=linear callbacks.one._target_=methods.Rearranging"
-    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=4")
-    cli("resume paused")
-    assert_equal_runs(whole, paused)
+    whole = cli.assert_resumes_equal(options, stop_at=4)
     assert [row["lr"] for row in whole.rows] == pytest.approx([0.5 * (1 - step / 8) for step in range(8)])
+
+
+def test_a_rate_given_on_resume_outranks_a_callbacks(cli):
+    options = "model._target_=methods.Halves callbacks.thaw._target_=methods.ThawAndSlow train.stop_at=5"
+    run = cli.fit("run", SGD, options)
+    cli("resume run optim.lr=0.02")
+    assert [row["lr"] for row in run.rows] == [0.1] * 3 + [0.05] * 2 + [0.02] * 3
+
+
+@pytest.mark.parametrize("in_eval_mode", [False, True])
+def test_a_part_that_a_callback_thaws_stays_in_train_mode_across_a_resume(cli, in_eval_mode):
+    options = f"model._target_=methods.FrozenNorm model.in_eval_mode={in_eval_mode} train.stop_at=5"
+    run = cli.fit("run", SGD, VAL, options, "callbacks.thaw._target_=methods.ThawingForAWhile")
+    cli("resume run")
+    model = methods.FrozenNorm(in_eval_mode=True)
+
+    def thaw(step, optimizer):
+        model.backbone.requires_grad_(2 <= step < 4).train(step >= 2)
+
+    by_hand(model, methods.classes(), after_step=thaw)
+    assert_trained_as(run, model)
+    assert run.weights()["backbone.1.num_batches_tracked"] == 6
+
+
+def test_the_end_is_called_again_on_resume_and_does_not_move_the_test_score(cli):
+    options = f"{SGD} data.test._target_=methods.classes"
+    run = cli.fit("run", options, "callbacks.last._target_=methods.Finishing")
+    assert run.metrics == cli.fit("plain", options).metrics
+    cli("resume run")
+    assert run.rows[8:] == [{"step": 8, "train/ended": 2}]
+
+
+def test_a_callback_may_not_log_into_the_loss(cli):
+    job = cli("fit", SGD, "callbacks.last={_target_:methods.Finishing,logs:loss}", status=2)
+    assert "logs its own loss" in job.err

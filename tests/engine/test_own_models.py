@@ -9,7 +9,6 @@ import pytest
 import schedulefree
 import torch
 from hand_loop import CUTS, OWN, SGD, STEPS, VAL, assert_trained_as, by_hand
-from harness import assert_equal_runs
 from project import methods
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -79,9 +78,7 @@ def test_a_model_that_mixes_the_samples_is_pointed_out(cli, batch_first):
 @pytest.mark.parametrize("keys", ["model._target_=methods.OddBuffers train.ema=0.5", "model._target_=methods.Noisy"])
 def test_sparse_and_complex_tensors_and_own_generators_resume_equal(cli, keys):
     options = f"{SGD} {VAL} {keys} runner.replicas=2"
-    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=4")
-    cli("resume paused")
-    assert_equal_runs(whole, paused)
+    whole = cli.assert_resumes_equal(options, stop_at=4)
     cli("eval whole out=scores.json")
     assert json.loads(Path("scores.json").read_text())["val/loss"] == pytest.approx(whole.metrics["val/loss"])
     if "ema" in keys:
@@ -110,9 +107,7 @@ def test_a_global_optimizer_hook_fires(cli):
 
 def test_a_schedule_free_optimizer_is_scored_at_its_evaluation_weights(cli):
     options = f"{OWN} {VAL} optim._target_=schedulefree.AdamWScheduleFree optim.lr=0.1 train.eval_every=4"
-    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=3")
-    cli("resume paused")
-    assert_equal_runs(whole, paused)
+    whole = cli.assert_resumes_equal(options, stop_at=3)
     model, (x, y) = methods.Net(), methods.classes(13, seed=5).tensors
     optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.1)
     optimizer.train()
@@ -159,3 +154,12 @@ def test_a_model_with_odd_tensors_hooks_or_demands_trains_as_by_hand(cli, name):
 def test_replicas_agree_on_a_parameter_that_forward_writes(cli):
     cli.fit("run", SGD, "model._target_=methods.InitialisedFromData runner.replicas=2")
     assert Path("shift-0.json").read_text() == Path("shift-1.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "keys", ["callbacks.one._target_=methods.Transposing", "model._target_=methods.TransposingItself"]
+)
+def test_fused_adam_takes_tensors_in_any_layout(cli, keys):
+    run, model = cli.fit("run", OWN, "optim=adam optim.lr=0.1", keys), methods.Net()
+    by_hand(model, methods.classes(), optimizer=torch.optim.Adam(model.parameters(), 0.1))
+    assert_trained_as(run, model)

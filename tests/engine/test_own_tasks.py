@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from hand_loop import CUTS, OWN, SGD, STEPS, VAL, VECTORS, assert_trained_as, by_hand
-from harness import assert_close_runs, assert_equal_runs
+from harness import assert_close_runs
 from project import methods
 from torch import nn
 from torch.nn import functional as F
@@ -55,7 +55,7 @@ def test_any_model_loss_optimizer_and_cut_trains_as_by_hand(cli, seed):
     assert_trained_as(run, model)
 
 
-@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("cut", [*CUTS, "runner.replicas=2 runner.strategy=ddp"])
 def test_each_named_term_is_divided_by_its_own_count(cli, cut):
     run = cli.fit("run", SGD, VAL, "task._target_=methods.TwoTerms train.monitor=first", cut)
     model, terms = methods.Net(), []
@@ -75,7 +75,7 @@ def test_each_named_term_is_divided_by_its_own_count(cli, cut):
 
 @pytest.mark.parametrize("cut", CUTS[::2])
 def test_a_term_may_come_and_go_and_take_gradients_in_validation(cli, cut):
-    run = cli.fit("run", SGD, VAL, "task._target_=methods.Occasional", cut)
+    run = cli.fit("run", SGD, VAL, "task._target_=methods.Occasional train.monitor=penalty", cut)
     model, (x, _) = methods.Net(), methods.classes().tensors
     steps = iter(range(STEPS))
 
@@ -120,9 +120,7 @@ def test_a_losss_running_statistic_follows_the_training_steps_alone(cli):
 
 def test_a_tasks_own_state_resumes_on_each_replica_and_comes_back_with_the_model(cli):
     options = f"{SGD} {VECTORS} task._target_=methods.Centred task.whole_batch=false runner.replicas=2"
-    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=4")
-    cli("resume paused")
-    assert_equal_runs(whole, paused)
+    cli.assert_resumes_equal(options, stop_at=4)
     opened, x = trainer.load("whole"), methods.noise(3, 4)
     assert opened.task.centre > 0.5
     torch.testing.assert_close(opened.predict(x), opened(x) + opened.task.centre)
@@ -186,9 +184,7 @@ def test_phases_take_turns_with_their_own_optimizers(cli, cut):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_phases_in_sixteen_bits_resume_equal_with_their_loss_in_fp32(cli, precision):
     options = f"{SGD} {PHASES} runner.precision={precision}"
-    whole, paused = cli.fit("whole", options), cli.fit("paused", options, "train.stop_at=3")
-    cli("resume paused")
-    assert_equal_runs(whole, paused)
+    whole = cli.assert_resumes_equal(options, stop_at=3)
     assert set(Path("dtypes.txt").read_text().split()) == {"torch.float32"}
     exact = cli.fit("fp32", options, "runner.precision=fp32").losses[0]
     assert whole.losses[0] == pytest.approx(exact, rel=0.05) and whole.losses[0] != exact
@@ -206,14 +202,26 @@ def test_phases_that_cannot_be_meant_are_refused(cli, keys, cause):
     assert cause in cli.refused("fit", SGD, "model._target_=methods.Halves", keys)
 
 
-@pytest.mark.parametrize("loss", ["cross_entropy", "methods.per_sample"])
-def test_weights_give_the_weighted_mean_under_any_loss(cli, loss):
+@pytest.mark.parametrize(
+    ("keys", "size", "is_slow"),
+    [
+        ("task.loss=cross_entropy", 0, False),
+        ("task.loss=methods.per_sample", 0, False),
+        ("task._target_=methods.TwoMeans", 1, True),
+    ],
+)
+def test_weights_give_the_weighted_mean_under_any_loss(cli, keys, size, is_slow):
     (x, y), weights = methods.classes().tensors, methods.noise(22).abs()
     np.savez("weighted.npz", x=x, y=y, w=weights)
     data = "data=arrays data.path=weighted.npz data.weights=w data.val_fraction=0 data.test_fraction=0"
-    options = f"model._target_=methods.Net optim=sgd optim.lr=0.1 train.steps={STEPS} task.loss={loss}"
+    options = f"model._target_=methods.Net optim=sgd optim.lr=0.1 train.steps={STEPS} {keys}"
     run, model = cli.fit("run", data, options, CUTS[1]), methods.Net()
-    by_hand(model, methods.classes(), lambda output, y: methods.per_sample(output, y) @ weights / weights.sum())
+    assert ("each sample alone" in cli.jobs[-1].out) == is_slow
+
+    def loss(output, target):
+        return (methods.per_sample(output, target) + size * output.square().mean(1)) @ weights / weights.sum()
+
+    by_hand(model, methods.classes(), loss)
     assert_trained_as(run, model)
 
 
@@ -270,8 +278,9 @@ def test_a_loss_may_differentiate_the_output_by_the_input(cli):
     assert_close_runs(cli.fit("whole", options), cli.fit("cut", options, "train.micro_batch_size=8"))
 
 
-def test_a_phase_may_need_anothers_graph_or_begin_late(cli):
-    run = cli.fit("run", SGD, PHASES, "task._target_=methods.Penalised")
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_phase_may_need_anothers_graph_or_begin_late(cli, precision):
+    run = cli.fit("run", SGD, PHASES, f"task._target_=methods.Penalised runner.precision={precision}")
     assert [row["train/body/loss"] > 0 for row in run.rows] == [False] * 3 + [True] * 5
     assert run.rows[-1]["train/head/loss"] < run.rows[0]["train/head/loss"]
 
@@ -279,3 +288,37 @@ def test_a_phase_may_need_anothers_graph_or_begin_late(cli):
 def test_a_collective_in_a_loss_does_not_wait_for_a_replica_without_samples(cli):
     options = f"{SGD} task._target_=methods.Collective data.batch_size=21"
     assert_close_runs(cli.fit("one", options), cli.fit("two", options, "runner.replicas=2"))
+
+
+def test_a_coupled_term_with_a_warm_up_is_found_and_its_logs_are_kept(cli):
+    options = f"{SGD} {VECTORS} data.val._target_=methods.vectors task._target_=methods.Ramped"
+    run, model, (x, y) = cli.fit("run", options, CUTS[2]), methods.Net(), methods.vectors().tensors
+    steps = iter(range(STEPS))
+
+    def loss(output, target):
+        return F.mse_loss(output, target) + next(steps) / STEPS * methods.info_nce(output, target)
+
+    assert run.losses == pytest.approx(by_hand(model, methods.vectors(), loss), rel=1e-5)
+    for row in run.rows:
+        logged = row["train/first_input"], row["train/first_target"]
+        assert logged == pytest.approx((x[:, 0].mean().item(), y[:, 0].mean().item()), abs=1e-6)
+    cli("eval run out=scores.json")  # which needs the run's length
+    assert json.loads(Path("scores.json").read_text())["val/loss"] == pytest.approx(run.metrics["val/loss"])
+
+
+def test_a_number_may_not_be_logged_under_a_terms_name(cli):
+    assert "logs its own size" in cli.refused("check", SGD, "task._target_=methods.TwoMeans task.logs=size")
+
+
+def test_a_task_copies_the_starting_weights_and_resumes_with_its_extra_state(cli):
+    torch.save({name: 2 * tensor for name, tensor in methods.Net().state_dict().items()}, "start.pt")
+    run = cli.assert_resumes_equal(SGD, "task._target_=methods.Anchored model.weights=start.pt", stop_at=3)
+    assert run.rows[0]["train/drift"] == 0 and run.rows[1]["train/drift"] > 0
+    assert "51 frozen parameters in eval mode" in cli.jobs[-1].out
+
+
+def test_metrics_of_one_name_are_all_kept(cli):
+    metrics = "task.metrics=[{_target_:methods.Accuracy,k:1},{_target_:methods.Accuracy,k:3},accuracy]"
+    scores = cli.fit("run", SGD, VAL, "train.steps=1", metrics).metrics
+    assert scores["val/accuracy_2"] == pytest.approx(scores["val/accuracy"])
+    assert scores["val/accuracy"] < scores["val/accuracy_3"] == 1

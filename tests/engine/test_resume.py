@@ -140,6 +140,13 @@ def test_a_longer_run_stretches_its_schedule_and_says_so(cli, schedule):
     assert run.rows[38]["lr"] > 0.004 and run.rows[-1]["lr"] < 2e-4
 
 
+def test_a_torch_schedule_that_has_fallen_to_zero_rises_in_a_longer_run(cli):
+    options = "config=blobs.yaml schedule._target_=torch.optim.lr_scheduler.CosineAnnealingLR"
+    run, longer = cli.fit("run", options, "train.steps=5"), cli.fit("longer", options, "train.steps=9")
+    cli("resume run train.steps=9")
+    assert [row["lr"] for row in run.rows[5:]] == [row["lr"] for row in longer.rows[5:]]
+
+
 @pytest.mark.parametrize(
     ("override", "expected"),
     [

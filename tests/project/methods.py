@@ -1,5 +1,6 @@
 """Research code as users write it. Each dataset fits in one batch, so a hand-written loop takes the same steps."""
 
+import copy
 import json
 import os
 from pathlib import Path
@@ -33,6 +34,10 @@ def pictures(size=4):
 def sequences(lengths):
     inputs = [noise(length, 4, seed=index) for index, length in enumerate(lengths * 8)]
     return [(x, x[:, :3].argmax(1)) for x in inputs]
+
+
+def utterances():
+    return [(3 * noise(4 + index % 5, 4, seed=index), torch.tensor([1, 2])) for index in range(20)]
 
 
 # Models
@@ -462,3 +467,105 @@ class Rearranging(trainer.Callback):
 
     def after_evaluation(self, run, metrics):
         assert run.task.training and run.model[2].training == (run.step < 2)
+
+
+class Ramped(trainer.Task):
+    """Its coupled term has no weight at the first step. It logs in both of its methods."""
+
+    def forward(self, model, batch):
+        self.log("first_input", batch.input[:, 0])
+        return model(batch.input)
+
+    def loss(self, output, batch):
+        self.log("first_target", batch.target[:, 0])
+        return F.mse_loss(output, batch.target) + self.step / self.total_steps * info_nce(output, batch.target)
+
+
+class TwoMeans(trainer.Task):
+    def __init__(self, logs=None):
+        self.logs = logs
+
+    def loss(self, output, batch):
+        if self.logs:
+            self.log(self.logs, 1.0)
+        return {"labels": F.cross_entropy(output, batch.target), "size": output.square().mean()}
+
+
+class Anchored(trainer.Task):
+    """Stays near the model that it starts from, and keeps a count in torch's own way."""
+
+    calls = 0
+
+    def bind(self, schema, config, model):
+        super().bind(schema, config, model)
+        self.reference = copy.deepcopy(model).eval()
+
+    def loss(self, output, batch):
+        self.calls += self.training
+        drift = F.mse_loss(output, self.reference(batch.input))
+        return {"labels": F.cross_entropy(output, batch.target) / (1 + self.calls), "drift": drift}
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+
+class Transposing(trainer.Callback):
+    """Changes no value, only how the gradients and weights lie in memory."""
+
+    def before_update(self, run):
+        first, last = run.model[0].weight, run.model[-1].weight
+        first.grad = first.grad.T.contiguous().T
+        if run.step == 3:
+            last.data = last.data.T.contiguous().T
+
+
+class TransposingItself(Net):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 4:
+            self[0].weight.data = self[0].weight.data.T.contiguous().T
+        return super().forward(x)
+
+
+class FrozenNorm(nn.Module):
+    def __init__(self, in_eval_mode):
+        super().__init__()
+        torch.manual_seed(0)
+        self.backbone = nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6)).requires_grad_(False)
+        self.backbone.train(not in_eval_mode)
+        self.head = nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(self.backbone(x))
+
+
+class ThawingForAWhile(trainer.Callback):
+    def after_step(self, run):
+        if run.step == 1:
+            run.model.eval().train()  # as after drawing samples
+        if run.step == 2:
+            run.model.backbone.requires_grad_(True).train()
+        if run.step == 4:
+            run.model.backbone.requires_grad_(False)
+
+
+class Finishing(trainer.Callback):
+    def __init__(self, logs="ended"):
+        self.logs = logs
+
+    def on_end(self, run):
+        run.log(self.logs, torch.tensor([1.0, 3.0]))
+        nn.init.zeros_(run.model[-1].weight)
+
+
+class Accuracy:
+    def __init__(self, k):
+        self.k = k
+
+    def __call__(self, output, target):
+        return (output.topk(self.k).indices == target[:, None]).any(1).float().mean()

@@ -177,13 +177,13 @@ def test_auto_takes_ddp_for_a_large_model(cli):
     assert "runner.strategy is ddp, since 27 MB" in job.out + job.err
 
 
-def waits_in_a_step(cli, work, count):
+def waits_in_a_step(cli, work, count, **settings):
     """Where the host waits for a GPU in most steps, from two runs that differ in length and log only at the end."""
     stalls = Counter()
     for steps, sign in ((2, -1), (10, 1)):
         file = Path(f"waits{steps}.jsonl").resolve()
         length = f"train.log_every=1000 train.eval_every=1000 data.batch_size=4 train.steps={steps}"
-        cli.fit(f"run{steps}", work, length, **gpus(count, syncs=str(file)))
+        cli.fit(f"run{steps}", work, length, **gpus(count, syncs=str(file), **settings))
         for row in map(json.loads, file.read_text().splitlines()):
             stalls[f"{Path(row['file']).name}:{row['function']} {row['what']}"] += sign * row["stalls"]
     return sorted(place for place, extra in stalls.items() if extra >= 6 and not place.startswith("tensor_files.py"))
@@ -192,6 +192,10 @@ def waits_in_a_step(cli, work, count):
 @pytest.mark.parametrize(("kind", "count"), [(images, 2), (series, 1), (table, 1), (text, 1), (documents, 1)])
 def test_the_host_never_waits_for_the_gpu_within_a_step(cli, kind, count):
     assert waits_in_a_step(cli, kind()[0] + " runner.strategy=ddp", count) == []
+
+
+def test_the_host_does_not_wait_to_see_whether_fp16_overflowed(cli):
+    assert waits_in_a_step(cli, "config=blobs.yaml train.clip_norm=1", 1, capability="7.5") == []
 
 
 def test_the_pretence_counts_a_wait_and_catches_a_tensor_on_the_host(cli):

@@ -114,6 +114,15 @@ class Cli:
         self("fit", f"run.dir={name}", *arguments, **options)
         return Run(self.folder / name)
 
+    def assert_resumes_equal(self, *arguments, stop_at, **options):
+        """Check that a run which pauses and resumes equals one that does not, and return the latter."""
+        whole = self.fit("whole", *arguments, **options)
+        paused = self.fit("paused", *arguments, f"train.stop_at={stop_at}", **options)
+        assert (paused.result["status"], paused.result["steps"]) == ("paused", stop_at)
+        self("resume paused", **options)
+        assert_equal_runs(whole, paused)
+        return whole
+
     def refused(self, *arguments, **options):
         job = self(*arguments, status=2, **options)
         assert "Traceback" not in job.err

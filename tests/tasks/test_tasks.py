@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from harness import assert_close_runs
+from project import methods
 from torch import nn
 
 import trainer
@@ -84,6 +85,7 @@ def test_a_target_that_the_loss_does_not_take_is_refused(cli, loss, target, expe
     ("loss", "reference"),
     [
         ("cosine_embedding", nn.CosineEmbeddingLoss()),
+        ("{_target_:torch.nn.CosineEmbeddingLoss,reduction:sum}", nn.CosineEmbeddingLoss(reduction="sum")),
         ("margin_ranking", lambda a, b, y: nn.MarginRankingLoss()(a.mean(1), b.mean(1), y)),
         ("hinge_embedding", lambda a, b, y: nn.HingeEmbeddingLoss()(nn.functional.pairwise_distance(a, b), y)),
         ("triplet_margin", lambda a, b, c, y: nn.TripletMarginLoss()(a, b, c)),
@@ -112,7 +114,15 @@ def test_ctc_has_torchs_loss_and_learns_unaligned_labels(cli):
     )
     run = cli.fit("run", options, "data.path=x.npz train.steps=100 train.eval_every=100 optim.lr=0.03")
     assert (run.metrics["test/cer"], run.metrics["test/accuracy"]) == (0, 1)
-    assert trainer.load("run").predict(frames[:3]) == [[each for each in row if each] for row in labels[:3].tolist()]
+    assert trainer.load("run").predict(frames[:3]) == [[label for label in row if label] for row in labels[:3].tolist()]
+
+
+def test_ctc_reads_no_labels_from_padding(cli):
+    options = "data=custom data.train._target_=methods.utterances model._target_=methods.Net task=ctc train.steps=1"
+    cli.fit("run", options)
+    trained, frames = trainer.load("run"), [frames for frames, _ in methods.utterances()]
+    trained.model[-1].bias.data[1] += 0.5  # so that a frame of zeros is not blank
+    assert trained.predict(frames) == [trained.predict([one])[0] for one in frames]
 
 
 def test_autoencoders_need_no_target_and_a_vae_adds_its_divergence(cli):
@@ -125,6 +135,17 @@ def test_autoencoders_need_no_target_and_a_vae_adds_its_divergence(cli):
     code, prior = torch.distributions.Normal(mean, (log_variance / 2).exp()), torch.distributions.Normal(0, 1)
     total = (rebuilt - torch.tensor(X)).square().sum() + 0.5 * torch.distributions.kl_divergence(code, prior).sum()
     assert run.metrics["test/loss"] == pytest.approx(total.item() / X.size, rel=1e-4)
+
+
+def test_a_vae_with_a_summed_loss_sums_its_divergence_too(cli):
+    np.savez("x.npz", x=X)
+    options = "task=reconstruction model=autoencoder model.variational=true data.test_path=x.npz"
+    run = cli.fit(
+        "run", ONE_STEP, options, "train.micro_batch_size=null task.loss={_target_:torch.nn.MSELoss,reduction:sum}"
+    )
+    rebuilt, mean, log_variance = trainer.load("run")(X)
+    divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
+    assert run.metrics["test/loss"] == pytest.approx(((rebuilt - torch.tensor(X)).square().sum() + divergence).item())
 
 
 def test_distillation_mixes_the_teachers_scores_into_the_loss(cli):

@@ -1,6 +1,6 @@
 """A user's way into the loop: five moments, and a view of the run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from trainer.engine.means import RunningMeans
 from trainer.engine.progress import Progress
 from trainer.errors import Refused, abridge
 from trainer.tasks.task import Task
+from trainer.tasks.task_module import as_logged, refuse_taken_name
 
 MOMENTS = ("on_start", "before_update", "after_step", "after_evaluation", "on_end")
 
@@ -24,11 +25,12 @@ class Run:
 
     model: nn.Module
     task: Task
-    optimizer: torch.optim.Optimizer  # under `optim.phases`, that of the current or latest phase
+    optimizer: torch.optim.Optimizer  # under `optim.phases`: in `before_update` the current phase's, else the first's
     dir: Path
     is_leader: bool  # true on one replica, which is the one to write files
     _progress: Progress
     _means: RunningMeans
+    _taken_names: Container[str]  # those that the step logs
 
     @property
     def step(self) -> int:
@@ -42,7 +44,8 @@ class Run:
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Log a number as `train/NAME`. The next row of the log has the mean of the values given since the last."""
-        self._means.add(self.step, name, value, 1)
+        refuse_taken_name("run.log", name, self._taken_names)
+        self._means.add(self.step, name, as_logged(value), 1)
 
     def stop(self) -> None:
         """End the run after this step, as early stopping would."""

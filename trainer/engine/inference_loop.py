@@ -21,12 +21,12 @@ def infer(
     """
     if objective.training:
         objective.eval()
-    objective.context.training = False
     for batch in batches:
         results, start = [], 0
         with objective.inference():
             while start < batch.size:
                 part = batch.rows(start, start + (micro_batch_size or batch.size))
+                objective.context.logged.clear()  # or what a task logs as it predicts would pile up
                 try:
                     with torch.set_grad_enabled(objective.traits.needs_gradients):
                         results.append(compute(objective.runner.place(part)))

@@ -30,13 +30,26 @@ class Paused(Exception):
 
 class Loop:
     def __init__(self, state: TrainState, folder: Path, observer: Observer, stop: StopRequest, began: float) -> None:
-        self.state, self.progress, self.callbacks = state, state.progress, state.callbacks
-        self.config, self.saving, self.group = state.config.train, state.config.checkpoint, state.runner.group
-        self.observer, self.stop = observer, stop
-        self.checkpoints, self.log = Checkpoints(folder), MetricsLog(folder)
+        self.state = state
+        self.progress = state.progress
+        self.callbacks = state.callbacks
+        self.config = state.config.train
+        self.group = state.runner.group
+        self.observer = observer
+        self.stop = stop
+        self.checkpoints = Checkpoints(folder)
+        self.log = MetricsLog(folder)
         self.stepper = Stepper(state, self._before_update if self.callbacks.before_update else None)
-        optimizer = state.phases[0].optimizer.members[0]
-        self.view = Run(state.model, state.task, optimizer, folder, self.group.is_leader, self.progress, state.means)
+        self.run_view = Run(
+            model=state.model,
+            task=state.task,
+            optimizer=state.phases[0].optimizer.members[0],
+            dir=folder,
+            is_leader=self.group.is_leader,
+            _progress=self.progress,
+            _means=state.means,
+            _taken_names={"loss", "grad_norm", *state.dry_run.training_names},
+        )
         self.deadline = math.inf if self.config.time_limit is None else began + self.config.time_limit
         self.saved_at = self.reported_at = self.clock = time.monotonic()
         self.saved_step = self.progress.step
@@ -44,24 +57,26 @@ class Loop:
 
     def run(self) -> Status:
         """Train until the run ends or pauses, and return which."""
-        if not self.progress.pending_row and (status := self._end()):
-            return status
         self.state.modes.train()
         for phase in self.state.phases:
             phase.scheduler.show_base_rates()
         self._call(self.callbacks.on_start)
+        self._charge("train")
         try:
-            status = self._finish_step(self.progress.pending_row, evaluates=True) if self.progress.pending_row else None
+            if self.progress.pending_row:  # the run was paused in this step's evaluation
+                status = self._finish_step(self.progress.pending_row, evaluates=True)
+            else:
+                status = self._reason_to_end()
             with closing(self._steps()) as steps:
                 while not status:
-                    status = self._take(next(steps))
+                    status = self._take_step(next(steps))
         except Paused:
             status = "paused"
             if self.progress.step > self.saved_step:
                 self._save()
         self._call(self.callbacks.on_end)
         if self.callbacks.on_end and status != "paused":
-            self._log_last_words()
+            self._log_after_end()
         return status
 
     def evaluator(self) -> Evaluator:
@@ -69,11 +84,11 @@ class Loop:
         phases = [phase.name for phase in self.state.phases]
         return Evaluator(self.state.objective, self.state.loader, phases, self.stepper.micro_batch_size, self._watched)
 
-    def _take(self, step: Step) -> Status | None:
+    def _take_step(self, step: Step) -> Status | None:
         """One step and whatever falls due after it. Returns why the run ends here, if it does."""
         state, progress, config = self.state, self.progress, self.config
         number, epoch = progress.step + 1, progress.epoch + 1
-        is_last = number == config.steps if config.steps else step.last and epoch == config.epochs
+        is_last = (number == config.steps) if config.steps else (step.last and epoch == config.epochs)
         evaluates = is_last or (_is_due(number, config.eval_every) if config.eval_every else step.last)
         logs = evaluates or _is_due(number, config.log_every)
 
@@ -92,16 +107,21 @@ class Loop:
         self._call(self.callbacks.after_step)
         self._report(step, epoch)
 
-        evaluates = self._callback_stops() or evaluates  # asked first, since the replicas must agree at every step
+        self._agree_on_callback_stop()
+        evaluates = evaluates or progress.stop_requested
         row = {"step": number, "epoch": epoch, "lr": rates[0]} if logs or evaluates else None
         return self._finish_step(row, evaluates, save_requested)
 
     def _finish_step(self, row: Row | None, evaluates: bool, save_requested: bool = False) -> Status | None:
-        status = self._log(row, evaluates) if row else None
-        status = self._end() or status
+        """Log the row, if there is one, and save if that is due."""
+        is_pruned = self._log(row, evaluates) if row else False
+        status = self._reason_to_end()
+        if not status and is_pruned:
+            status = "pruned"
         if not status and save_requested and self._agrees_to_pause():
             status = "paused"
-        if status or evaluates or save_requested or _is_due(self.progress.step, self.saving.every_steps):
+        every_steps = self.state.config.checkpoint.every_steps
+        if status or evaluates or save_requested or _is_due(self.progress.step, every_steps):
             self._save()
         return status
 
@@ -118,6 +138,7 @@ class Loop:
                 raise Failed(f"data.train gave no more samples in epoch {epoch + 1}. Its __iter__ must start afresh.")
 
     def _read(self, steps: Iterator[Step]) -> Step | None:
+        """The next step. A signal breaks a read that hangs."""
         try:
             with self.stop.interruptible():
                 return next(steps, None)
@@ -136,8 +157,8 @@ class Loop:
                 raise Paused
             yield step
 
-    def _log(self, row: Row, evaluates: bool) -> Status | None:
-        """Evaluate if that is due, and write the step's row."""
+    def _log(self, row: Row, evaluates: bool) -> bool:
+        """Evaluate if that is due, and write the step's row. Returns whether a sweep prunes the run for it."""
         state = self.state
         self._read_means()
         metrics = {}
@@ -153,9 +174,9 @@ class Loop:
         if self.group.is_leader:
             self.log.append(row)
         self.observer.logged(row)
-        return "pruned" if metrics and self.group.broadcast(self.observer.should_prune(row)) else None
+        return bool(metrics) and self.group.broadcast(self.observer.should_prune(row))
 
-    def _log_last_words(self) -> None:
+    def _log_after_end(self) -> None:
         """A row for what callbacks logged at the end, which no step follows."""
         self._read_means()
         if (means := self.state.means.take(if_uncounted=0.0)) and self.group.is_leader:
@@ -176,12 +197,14 @@ class Loop:
         for phase in state.phases:
             phase.scheduler.after_evaluation(metrics.get(monitor, math.nan), improved)
         self._call(self.callbacks.after_evaluation, dict(metrics))
-        self._callback_stops()
+        self._agree_on_callback_stop()
         return metrics
 
     def _read_means(self) -> None:
-        if bad := self.state.means.read():
-            raise Failed(f"The loss became {bad[1]} at step {bad[0]}. Try a lower optim.lr, or train.clip_norm=1.")
+        """This is where the host waits for the device, and so where a loss that is not finite shows."""
+        if not_finite := self.state.means.read():
+            step, loss = not_finite
+            raise Failed(f"The loss became {loss} at step {step}. Try a lower optim.lr, or train.clip_norm=1.")
 
     def _save(self) -> None:
         progress = self.progress
@@ -193,7 +216,7 @@ class Loop:
             parts = self.state.state_dict()
             with self.group.sharing_errors(), self.state.strategy.gathering(parts) as whole:
                 if self.group.is_leader:
-                    self.checkpoints.save(progress.step, whole, progress.best_step, self.saving.keep)
+                    self.checkpoints.save(progress.step, whole, progress.best_step, self.state.config.checkpoint.keep)
         self.saved_at, self.saved_step = self.clock, progress.step
 
     def _call(self, methods: list[Callable[..., None]], *arguments: Any) -> None:
@@ -202,22 +225,24 @@ class Loop:
             return
         with self.state.strategy.inference(calls_model=False):
             for method in methods:
-                method(self.view, *arguments)
+                method(self.run_view, *arguments)
         self.state.modes.follow_callbacks()
 
     def _before_update(self, phase: Phase) -> None:
-        self.view.optimizer = phase.optimizer.members[0]
+        first = self.run_view.optimizer
+        self.run_view.optimizer = phase.optimizer.members[0]
         self._call(self.callbacks.before_update)
+        self.run_view.optimizer = first
 
-    def _callback_stops(self) -> bool:
-        """Whether a callback has asked to stop, on any replica."""
+    def _agree_on_callback_stop(self) -> None:
+        """A callback that has asked to stop on one replica stops all."""
         if self.state.config.callbacks:
             self.progress.stop_requested = self.group.any(self.progress.stop_requested)
-        return self.progress.stop_requested
 
-    def _end(self) -> Status | None:
+    def _reason_to_end(self) -> Status | None:
         config, progress = self.config, self.progress
-        if progress.step >= config.steps if config.steps else progress.epoch >= (config.epochs or 0):
+        is_finished = (progress.step >= config.steps) if config.steps else (progress.epoch >= (config.epochs or 0))
+        if is_finished:
             return "finished"
         if progress.stop_requested or (config.patience and progress.evaluations_since_best >= config.patience):
             return "stopped_early"
@@ -225,13 +250,14 @@ class Loop:
 
     def _wants_to_save(self) -> bool:
         """Whether this replica's signals or clock call for a checkpoint. The answer travels with the gradients."""
-        minutes = self.saving.every_minutes
+        minutes = self.state.config.checkpoint.every_minutes
         return self._wants_to_pause() or bool(minutes and self.clock - self.saved_at >= 60 * minutes)
 
     def _wants_to_pause(self) -> bool:
         return bool(self.stop.signal) or self.clock >= self.deadline
 
     def _agrees_to_pause(self) -> bool:
+        """Whether any replica wants to. A signal that came to one is passed on to all."""
         wishes, signals = zip(*self.group.all_gather_object((self._wants_to_pause(), self.stop.signal)), strict=True)
         self.stop.signal = next(filter(None, signals), None)
         return any(wishes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -30,6 +30,7 @@ class LossTraits:
     ignores_weights: bool = False  # so it is called for one sample at a time
     needs_gradients: bool = False  # in evaluation too, as a gradient penalty does
     findings: dict[str, Any] = field(default_factory=dict)  # the task's own
+    total_steps: int | None = None  # of the run, on which a loss may depend
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -45,8 +46,10 @@ class Objective(nn.Module):
         self.traits = traits
         self.context = task.run_context
         self.context.findings = traits.findings
+        self.context.total_steps = traits.total_steps
         self.calls_model_itself = overrides(task, "compute_loss")
-        self._stand_ins: list[Callable[..., Any]] = [model, model]  # for evaluation and for training
+        self.evaluates_itself = hasattr(type(task), "evaluate_batch")
+        self._stand_ins: dict[str, Callable[..., Any]] = {"train": model, "eval": model}
         # Wraps passes with no backward pass. A strategy that has sharded the model puts its own here.
         self.inference: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.task: Task
@@ -55,14 +58,18 @@ class Objective(nn.Module):
     @property
     def called(self) -> Callable[..., Any]:
         """The model, or a compiled or shortened stand-in for it."""
-        return self._stand_ins[self.context.training]
+        return self._stand_ins["train" if self.context.training else "eval"]
 
     def call_instead(self, stand_in: Callable[..., Any]) -> None:
-        self._stand_ins = [stand_in, stand_in]
+        self._stand_ins = {"train": stand_in, "eval": stand_in}
 
     def compile_training(self) -> None:
         """Evaluation stays eager, since its other mode and batch size would each be compiled anew."""
-        self._stand_ins[True] = torch.compile(self._stand_ins[True])
+        self._stand_ins["train"] = torch.compile(self._stand_ins["train"])
+
+    def train(self, mode: bool = True) -> Self:
+        self.context.training = mode
+        return super().train(mode)
 
     def forward(self, batch: Batch) -> Terms:
         if not self.calls_model_itself:
@@ -73,7 +80,7 @@ class Objective(nn.Module):
     def evaluate(self, batch: Batch) -> tuple[Terms, dict[str, Any]]:
         """The loss, and each metric's rows."""
         task = self.task
-        if overrides(task, "evaluate_batch"):
+        if self.evaluates_itself:
             with self._mixed_precision():
                 loss, rows = task.evaluate_batch(self.called, batch)
             return as_terms(loss, batch.size), rows
@@ -90,17 +97,20 @@ class Objective(nn.Module):
             return in_fp32(self.task.forward(self.called, batch))
 
     def loss(self, output: Any, batch: Batch) -> Terms:
+        """The loss of that output."""
         if batch.weight is not None and self.traits.ignores_weights:
             return self._weighted_loss(output, batch)
         return as_terms(self.task.loss_of_members(output, batch), batch.size)
 
     def _mixed_precision(self) -> AbstractContextManager[Any]:
+        """Wraps the task's code where that both calls the model and computes the loss."""
         runner = self.runner
         if runner.half_type and not self.task.autocasts_loss:
             return autocast_inside(self.model, runner.device, runner.half_type)
         return runner.autocast()
 
     def _weighted_loss(self, output: Any, batch: Batch) -> Terms:
+        """For a loss that knows nothing of weights: call it for each sample alone, and weight the results."""
         assert batch.weight is not None and self.traits.output_axes is not None
         weighted: Terms = {}
         for row, weight in enumerate(batch.weight):

@@ -47,8 +47,7 @@ def _split(name: str, split: Split) -> str:
 
 
 def _model(state: TrainState) -> str:
-    trained = sum(parameter.numel() for parameter in state.model.parameters() if parameter.requires_grad)
-    frozen = sum(parameter.numel() for parameter in state.model.parameters()) - trained
+    trained, frozen = _count_parameters(state.model)
     line = f"{state.config.model.component.name}, {trained:,} parameters"
     return f"{line} and {frozen:,} frozen, in eval mode" if frozen else line
 
@@ -57,13 +56,20 @@ def _task(state: TrainState) -> str:
     parts = [state.task.describe()]
     if isinstance(state.task.criterion, Loss):
         parts.append(state.task.criterion.name)
-    if own := sum(
-        parameter.numel() for parameter in state.objective.task_tensors.parameters() if parameter.requires_grad
-    ):
-        parts.append(f"{_plural(own, 'parameter')} of its own")
+    trained, frozen = _count_parameters(state.objective.task_tensors)
+    if trained:
+        parts.append(f"{_plural(trained, 'parameter')} of its own")
+    if frozen:
+        parts.append(f"{_plural(frozen, 'frozen parameter')} in eval mode")
     if state.objective.traits.whole_batch:
         parts.append("computed over the whole step")
     return ", ".join(parts)
+
+
+def _count_parameters(module: torch.nn.Module) -> tuple[int, int]:
+    """How many train, and how many are frozen."""
+    trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    return trained, sum(parameter.numel() for parameter in module.parameters()) - trained
 
 
 def _recipe(state: TrainState) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 from trainer.config.imports import user_module_digests
 from trainer.config.settings import Config
 from trainer.engine import overview
-from trainer.engine.evaluate import Scores
 from trainer.engine.events import Observer
+from trainer.engine.final_test import say_if_beaten, score_best
 from trainer.engine.loop import Loop, Paused
 from trainer.engine.recipes.rules import Values, apply_recipe
 from trainer.engine.refit import refit
@@ -18,7 +18,7 @@ from trainer.engine.setup.build import build
 from trainer.engine.setup.prepare import load_data, with_every_default
 from trainer.engine.setup.range_test import settle_rate
 from trainer.engine.shortcuts.cpu_kernels import LEAST_PRODUCTS, fast_cpu_kernels
-from trainer.engine.state import TrainState, load_scored, receive
+from trainer.engine.state import TrainState
 from trainer.errors import TrainerError, explain
 from trainer.runner.choices import Choices
 from trainer.runner.group import Group
@@ -31,6 +31,7 @@ from trainer.store.result import Result
 
 
 def train(config: Config, choices: Choices, group: Group, observer: Observer) -> Result:
+    """Start or resume the run, and return when it ends or pauses. Every replica calls this."""
     began = time.monotonic()
     runner = Runner(choices, group)
     observer = observer if group.is_leader else Observer()
@@ -57,9 +58,8 @@ def _start(config: Config, runner: Runner, observer: Observer, held: ExitStack) 
     with group.sharing_errors():
         if earlier:
             config = earlier.config
-            data = resume.same_data(
-                earlier.record, load_data(config, observer, earlier.encoder), config, observer.notice
-            )
+            data = load_data(config, observer, earlier.encoder)
+            data = resume.same_data(earlier.record, data, config, observer.notice)
         else:
             data = load_data(config, observer)
         config, derived = apply_recipe(config, data)
@@ -102,6 +102,7 @@ def _claim_folder(state: TrainState, record: Record, held: ExitStack, is_new: bo
 
 
 def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> Result:
+    """Train and test, and keep `result.json` true however that ends."""
     progress, group = state.progress, state.runner.group
     result = Result(folder, versions=overview.versions(), hardware=overview.hardware(state.runner))
     earlier_seconds = sum(progress.time.values())
@@ -109,7 +110,8 @@ def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> R
     def write() -> None:
         result.steps, result.best_step, result.time = progress.step, progress.best_step, dict(progress.time)
         result.seconds = earlier_seconds + time.monotonic() - began
-        result.metrics = progress.best_metrics | result.metrics if result.status != "running" else {}
+        if result.status != "running":
+            result.metrics = progress.best_metrics | result.metrics
         if group.is_leader:
             result.write()
 
@@ -121,12 +123,7 @@ def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> R
             loop = Loop(state, folder, observer, stop, began)
             result.status = loop.run()
             if result.status in ("finished", "stopped_early"):
-                result.baseline, result.metrics = _test_best(state, loop, folder)
-                result.baseline_name = state.task.trivial_name if result.baseline else ""
-                _say_if_beaten(progress.best_metrics | result.metrics, result, observer)
-                if state.loader.data.refit_splits:
-                    result.refitted = refit(state, folder, observer, stop, began)
-                    result.status = result.status if result.refitted else "paused"
+                _test_and_refit(loop, result, began)
         except Paused:  # in the final test, which a resumed run takes again
             result.status = "paused"
         except Exception as error:
@@ -141,26 +138,13 @@ def _run(state: TrainState, folder: Path, observer: Observer, began: float) -> R
     return result
 
 
-def _say_if_beaten(metrics: Scores, result: Result, observer: Observer) -> None:
-    for key in ("test/mase", "val/mase"):
-        if key in result.baseline and metrics.get(key, 0) > result.baseline[key]:
-            observer.notice(
-                f"The model lost to simply repeating {result.baseline_name}: "
-                f"its {key} is {metrics[key]:.3g}, against {result.baseline[key]:.3g}."
-            )
-
-
-def _test_best(state: TrainState, loop: Loop, folder: Path) -> tuple[Scores, Scores]:
-    """The baseline's scores, and the best checkpoint's on the test split."""
-    group, progress, splits = state.runner.group, state.progress, state.loader.data.splits
-    if "test" not in splits:
-        return loop.evaluator().score_baseline("val") if "val" in splits else {}, {}
-    best = progress.best_step or progress.step
-    state.objective.context.step = best
-    if best == progress.step:
-        with state.scored_weights():
-            return loop.evaluator().score_beside_baseline("test")
-    with group.sharing_errors():
-        stored = Checkpoints(folder).open_scored(best) if group.is_leader else None
-    load_scored(state.objective, receive(group.broadcast(stored), state.objective, state.strategy))
-    return loop.evaluator().score_beside_baseline("test")
+def _test_and_refit(loop: Loop, result: Result, began: float) -> None:
+    """Add to the result what follows training."""
+    state, observer = loop.state, loop.observer
+    result.baseline, result.metrics = score_best(state, loop.evaluator(), result.dir)
+    result.baseline_name = state.task.trivial_name if result.baseline else ""
+    say_if_beaten(state.progress.best_metrics | result.metrics, result, observer.notice)
+    if state.loader.data.refit_splits:
+        result.refitted = refit(state, result.dir, observer, loop.stop, began)
+        if not result.refitted:
+            result.status = "paused"

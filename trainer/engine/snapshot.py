@@ -7,7 +7,6 @@ import torch
 
 from trainer.engine.objective import Objective
 from trainer.seeding import GENERATORS, get_state, set_state
-from trainer.tasks.task import overrides
 
 
 class OwnGenerators:
@@ -46,16 +45,22 @@ class Snapshot:
         ]
         self.generators = OwnGenerators(objective)
         self.generator_states = self.generators.state_dict()
-        self.task_state = copy.deepcopy(self.task.state_dict()) if overrides(self.task, "state_dict") else None
+        self.task_state = copy.deepcopy(self.task.state_dict()) if self.task.has_own_state() else None
 
     def restore(self) -> None:
         for module, attributes in self.attributes:
             vars(module).update(attributes)
         for module, name, buffer, values in self.buffers:
-            if buffer.layout != torch.strided or not torch.equal(buffer, values):  # an expanded one cannot be written
+            if not _is_expanded(buffer):  # which nothing can write to
                 buffer.detach().copy_(values)
             setattr(module, name, buffer)
         self.generators.load_state_dict(self.generator_states)
         if self.task_state:
             self.task.load_state_dict(copy.deepcopy(self.task_state))
         self.task.run_context.logged.clear()
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

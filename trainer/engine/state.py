@@ -28,7 +28,7 @@ from trainer.runner.runner import Runner
 from trainer.runner.strategies.strategy import Strategy
 from trainer.shards import is_sharded, local_shard
 from trainer.store.checkpoints import Parts, Stored
-from trainer.tasks.task import Task, overrides
+from trainer.tasks.task import Task
 
 # These may differ between replicas. The leader's are saved under their own names, and all under "replicas".
 _PER_REPLICA = ("task", "callbacks", "generators")
@@ -100,7 +100,7 @@ class TrainState:
             "means": self.means,
             "model": self.model,
             "task_tensors": self.objective.task_tensors,
-            "task": self.task if overrides(self.task, "state_dict") else None,
+            "task": self.task if self.task.has_own_state() else None,
             "generators": OwnGenerators(self.objective),
             "parameters": self.parameters,
             "modes": self.modes,

@@ -18,7 +18,15 @@ def undecorated(kind: Any) -> type:
     """A subclass without the decorators that keep `torch.compile` out. Those import it, which takes over a second."""
     names = ("add_param_group", "state_dict", "load_state_dict")
     methods = {name: inspect.unwrap(getattr(kind, name)) for name in names}
-    bare_step = torch.no_grad()(inspect.unwrap(kind.step))
+    plain_step = inspect.unwrap(kind.step)
+
+    @torch.no_grad()
+    @functools.wraps(plain_step)
+    def bare_step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if optimizer.defaults.get("fused") and optimizer.param_groups[0]["params"][0].is_cpu:  # a GPU's kernel checks
+            match_layouts(optimizer)
+        return plain_step(optimizer, *args, **kwargs)
+
     hooked_step = kind.profile_hook_step(bare_step)
 
     @functools.wraps(bare_step)
@@ -29,42 +37,71 @@ def undecorated(kind: Any) -> type:
     return type(kind.__name__, (kind,), {**methods, "step": step})
 
 
-class DirectAdam:
-    """Calls the fused kernel as Adam would, with the lists of tensors that Adam would gather anew for each step."""
+def match_layouts(optimizer: torch.optim.Optimizer) -> None:
+    """Lay each gradient and state out in memory as its parameter is.
 
-    def __init__(self, adam: torch.optim.Optimizer) -> None:
+    Fused kernels walk memory in order, and would pair the wrong values. A checkpoint's state is contiguous where the
+    parameter may be channels-last, and a user's code may put a transposed tensor in place of any of them.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None and not _is_laid_out_as(parameter, parameter.grad):
+                parameter.grad = _laid_out_as(parameter, parameter.grad)
+            state = optimizer.state.get(parameter, {})
+            for name, value in state.items():
+                is_per_weight = isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse
+                if is_per_weight and not _is_laid_out_as(parameter, value):
+                    state[name] = _laid_out_as(parameter, value)
+
+
+def make_dense(parameter: Tensor) -> None:
+    """Copy a parameter that is a slice of something larger. A fused kernel would update the gaps in it instead."""
+    if parameter.layout == torch.strided and not parameter.is_contiguous():
+        parameter.data = parameter.data.clone()  # which keeps the layout only of one that has no gaps
+
+
+def _is_laid_out_as(parameter: Tensor, tensor: Tensor) -> bool:
+    if tensor.is_sparse:
+        return False
+    return (tensor.is_contiguous() and parameter.is_contiguous()) or tensor.stride() == parameter.stride()
+
+
+def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
+    make_dense(parameter)
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.to_dense())
+
+
+class DirectAdam:
+    """Repeats the step that a fused Adam has just taken, without gathering its lists of tensors anew."""
+
+    def __init__(self, adam: torch.optim.Optimizer, trained: list[Tensor]) -> None:
         self.adam = adam
-        self.groups = []
-        self.trained: list[Tensor] = []
-        self.untrained: list[Tensor] = []  # these have had no gradient yet
-        for group in adam.param_groups:
-            self.trained += [parameter for parameter in group["params"] if adam.state.get(parameter)]
-            self.untrained += [parameter for parameter in group["params"] if not adam.state.get(parameter)]
-        steps = torch.stack([adam.state[parameter]["step"] for parameter in self.trained])
-        for parameter, step in zip(self.trained, steps, strict=True):
+        self.parameters = [parameter for group in adam.param_groups for parameter in group["params"]]
+        self.gradient_layouts = self._gradient_layouts()
+        steps = torch.stack([adam.state[parameter]["step"] for parameter in trained])
+        for parameter, step in zip(trained, steps, strict=True):
             adam.state[parameter]["step"] = step
         self.steps = steps.numpy()  # all of them, to count up at once
+        self.groups = []
         for group in adam.param_groups:
-            if parameters := [parameter for parameter in group["params"] if adam.state.get(parameter)]:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
                 states = [adam.state[parameter] for parameter in parameters]
                 lists = [[state[name] for state in states if name in state] for name in _ADAM_STATES]
                 self.groups.append((group, parameters, lists))
 
     @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer) -> "DirectAdam | None":
-        """For a fused Adam on the CPU that has taken a step."""
+    def after_step_of(cls, optimizer: torch.optim.Optimizer) -> "DirectAdam | None":
+        """None unless it is a fused Adam on the CPU, with no hooks."""
         is_adam = type(optimizer) in (undecorated(torch.optim.Adam), undecorated(torch.optim.AdamW))
-        if not (is_adam and fused_adam_ and fused_adamw_ and optimizer.defaults["fused"]):
+        if not (is_adam and fused_adam_ and fused_adamw_ and optimizer.defaults["fused"]) or has_step_hooks(optimizer):
             return None
-        trained = [parameter for parameter, state in optimizer.state.items() if state]
+        trained = [parameter for parameter in optimizer.state if parameter.grad is not None]
         is_plain = all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in trained)
-        return cls(optimizer) if is_plain and len({parameter.dtype for parameter in trained}) == 1 else None
+        return cls(optimizer, trained) if is_plain and len({parameter.dtype for parameter in trained}) == 1 else None
 
     def step(self) -> bool:
-        """False, with nothing done, if the optimizer has hooks, or other parameters have gradients than before."""
-        if has_step_hooks(self.adam) or any(parameter.grad is None for parameter in self.trained):
-            return False
-        if self.untrained and any(parameter.grad is not None for parameter in self.untrained):
+        """False, with nothing done, if the optimizer now has hooks, or the gradients are not as they were."""
+        if has_step_hooks(self.adam) or self._gradient_layouts() != self.gradient_layouts:
             return False
         self.steps += 1
         with torch.no_grad():
@@ -75,3 +112,6 @@ class DirectAdam:
                 gradients = [parameter.grad for parameter in parameters]
                 kernel(parameters, gradients, *states, beta1=beta1, beta2=beta2, **options)
         return True
+
+    def _gradient_layouts(self) -> list[tuple[int, ...] | None]:
+        return [None if (gradient := parameter.grad) is None else gradient.stride() for parameter in self.parameters]

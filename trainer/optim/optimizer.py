@@ -14,7 +14,7 @@ from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.config.settings import OptimConfig
 from trainer.errors import Refused
-from trainer.optim.fused import DirectAdam, undecorated
+from trainer.optim.fused import DirectAdam, match_layouts, undecorated
 from trainer.optim.groups import Groups, NamedParameters, parameter_groups
 from trainer.shards import is_sharded
 
@@ -27,9 +27,7 @@ class Optimizer:
         component, kind = config.component, locate(config.component)
         if kind is torch.optim.SparseAdam:
             raise Refused(f"{component.where('_target_')}: SparseAdam takes only sparse gradients. Use optim=adam.")
-        decay = parameters(kind).get("weight_decay")
-        self.decays = bool(component.args.get("weight_decay", decay and decay.default))
-        self.decays = self.decays or any(group.weight_decay for group in config.groups)
+        self.decays = _has_weight_decay(config)
         trainable = {parameter for parameter in chosen if parameter.requires_grad}
         groups = parameter_groups(named, trainable, config, self.decays)
         if kind is not torch.optim.LBFGS:  # which takes a single group
@@ -50,8 +48,10 @@ class Optimizer:
         if self.has_modes:
             self.members[0].train()  # type: ignore[attr-defined]
         self._is_private = is_private
-        self._unfuse_sharded_sgd()
         self._direct: dict[torch.optim.Optimizer, DirectAdam | None] = {}
+        # A fused optimizer skips a step that overflowed in fp16 by itself, so the host need not wait to find out.
+        skips_by_itself = self.members[0].defaults.get("fused") and not any(map(is_sharded, self.parameters))
+        self.for_scaler: Any = self.members[0] if skips_by_itself and len(self.members) == 1 else self
 
     @property
     def param_groups(self) -> Groups:
@@ -61,6 +61,9 @@ class Optimizer:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.parameters)
+
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         for member in self.members:
             direct = self._direct.get(member)
@@ -68,9 +71,8 @@ class Optimizer:
                 member.step(closure)
             elif not (direct and direct.step()):
                 member.step()
-                has_new_state = direct and len(direct.trained) != len(member.state)
-                if self._is_private and (member not in self._direct or has_new_state):
-                    self._direct[member] = DirectAdam.of(member)
+                if self._is_private:
+                    self._direct[member] = DirectAdam.after_step_of(member)
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
@@ -93,20 +95,18 @@ class Optimizer:
         for member, saved in zip(self.members, state["members"], strict=True):
             # The groups of frozen parameters come last, and a checkpoint need not have them.
             unsaved = member.state_dict()["param_groups"][len(saved["param_groups"]) :]
-            member.load_state_dict(saved | {"param_groups": saved["param_groups"] + unsaved})
-            # Fused kernels walk memory in order, so state must be laid out as its parameter is, channels-last too.
-            for parameter, values in member.state.items():
-                for name, value in values.items():
-                    is_like = isinstance(value, Tensor) and value.shape == parameter.shape
-                    if is_like and value.stride() != parameter.stride():
-                        values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-        self._unfuse_sharded_sgd()
+            groups = saved["param_groups"] + unsaved
+            for group, as_built in zip(groups, member.param_groups, strict=False):
+                if "fused" in as_built:  # which depends on the strategy, and that may have changed
+                    group["fused"] = as_built["fused"]
+            member.load_state_dict(saved | {"param_groups": groups})
+            match_layouts(member)
 
-    def _unfuse_sharded_sgd(self) -> None:
-        """Its fused kernel takes no sharded tensors. A checkpoint from another strategy brings that option along."""
-        if isinstance(self.members[0], torch.optim.SGD) and any(map(is_sharded, self.parameters)):
-            for group in self.param_groups:
-                group["fused"] = False
+
+def _has_weight_decay(config: OptimConfig) -> bool:
+    declared = parameters(locate(config.component)).get("weight_decay")
+    decay = config.component.args.get("weight_decay", declared and declared.default)
+    return bool(decay) or any(group.weight_decay for group in config.groups)
 
 
 def _is_differentiable(parameter: Tensor) -> bool:
@@ -127,9 +127,8 @@ def _build(component: Component, groups: Groups) -> torch.optim.Optimizer:
 def _can_fuse(component: Component, tensors: list[Tensor]) -> bool:
     kind = locate(component)
     # Fused SGD cannot start a parameter's momentum after the others', as one that is unfrozen or seldom used needs.
-    has_kernel = kind in (torch.optim.Adam, torch.optim.AdamW) or (
-        kind is torch.optim.SGD and not component.args.get("momentum")
-    )
+    takes_fused_sgd = not component.args.get("momentum") and not any(map(is_sharded, tensors))
+    has_kernel = kind in (torch.optim.Adam, torch.optim.AdamW) or (kind is torch.optim.SGD and takes_fused_sgd)
     is_chosen_by_user = bool({"fused", "foreach", "differentiable"} & component.args.keys())
     return has_kernel and not is_chosen_by_user and all(tensor.is_floating_point() for tensor in tensors)
 
@@ -143,7 +142,7 @@ def _muon_with_adamw(model: nn.Module, component: Component, groups: Groups) -> 
         hidden = set()
 
     def select(for_muon: bool) -> Groups:
-        parts = [[p for p in group["params"] if (p in hidden) == for_muon] for group in groups]
+        parts = [[weight for weight in group["params"] if (weight in hidden) == for_muon] for group in groups]
         return [{**group, "params": part} for group, part in zip(groups, parts, strict=True) if part]
 
     shared = {name: value for name, value in component.args.items() if name in ("lr", "weight_decay")}

@@ -1,7 +1,7 @@
 """`optim.phases`: several updates on each batch, each of its own parameters by its own optimizer."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from trainer.errors import Refused, abridge
 from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.scheduler import Scheduler
+
+_NOTHING = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,16 @@ class Phase:
     repeat: int
     optimizer: Optimizer
     scheduler: Scheduler
-    others: list[nn.Parameter]  # those that this phase leaves alone
+    spared: list[nn.Parameter]  # those of other phases, for which this one need compute no gradient
+
+
+def temporarily_frozen(parameters: Collection[nn.Parameter]) -> AbstractContextManager[None]:
+    """Freeze these for a while, to spare the backward pass the gradients that a phase has no use for."""
+    return _frozen(parameters) if parameters else _NOTHING  # which costs a small step less
 
 
 @contextmanager
-def paused(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    """Freeze these for a while, to spare the backward pass the gradients that a phase has no use for."""
+def _frozen(parameters: Collection[nn.Parameter]) -> Iterator[None]:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     for parameter in trained:
         parameter.requires_grad = False
@@ -53,9 +59,8 @@ def plan_phases(config: OptimConfig, named: NamedParameters) -> list[PhasePlan]:
         return [PhasePlan(None, config, 1, frozenset(named.names))]
     plans = [_plan(name, given, config, named) for name, given in config.phases.items()]
     matched = frozenset().union(*(plan.parameters for plan in plans))
-    if left := [
-        name for parameter, name in named.names.items() if parameter.requires_grad and parameter not in matched
-    ]:
+    left = [name for parameter, name in named.names.items() if parameter.requires_grad and parameter not in matched]
+    if left:
         raise Refused(
             f"{config.component.where('phases')}: no phase would train {abridge(left, 6)}. "
             "Add a pattern to a phase's `match`, or to optim.freeze."

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from trainer.errors import Refused
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import Plateau
 
-_SET_BY_USER = "rates_set_by_user"
+_SET_BY_USER = "rates_set_by_user"  # in a checkpoint
 _BY_STEP = ("OneCycleLR", "CyclicLR")  # torch documents its other schedulers as stepping once an epoch
 
 
@@ -35,16 +36,42 @@ class Length:
         return total
 
 
-class Scheduler:
+class Scheduler(ABC):
+    needs_length: bool
+    needs_validation: bool
+
+    @abstractmethod
+    def before_step(self, step: int, epoch: int) -> float:
+        """Set the rates for the step with this number from zero, and return the first group's."""
+
+    @abstractmethod
+    def after_step(self, ends_epoch: bool) -> None: ...
+
+    @abstractmethod
+    def after_evaluation(self, value: float, improved: bool) -> None:
+        """`value` is that of `train.monitor`."""
+
+    @abstractmethod
+    def show_base_rates(self) -> None:
+        """Put the rates that the schedule scales in the optimizer, where a callback may change them at the start."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class FunctionScheduler(Scheduler):
     """Drives a schedule that is a function of the step, so that nothing but a plateau's count needs saving."""
 
     def __init__(self, optimizer: Optimizer, config: ScheduleConfig, length: Length) -> None:
         self.optimizer = optimizer
         self.by_epoch = config.interval == "epoch"
-        self.base_rates = [group.get("lr", 0.0) for group in optimizer.param_groups]
+        self.configured_rates = [group.get("lr") or 0.0 for group in optimizer.param_groups]  # some find their own
+        self.base_rates = list(self.configured_rates)
         self._last_set: list[float] = []
         self._factor = 1.0
-        self._rates_set_by_user: dict[int, float] = {}
         is_share = 0 < config.warmup < 1
         self.warmup = round(config.warmup * (length.required("step", "schedule.warmup") if is_share else 1))
         self.schedule = build_function(config.component)
@@ -54,7 +81,6 @@ class Scheduler:
         self.total = max(1, total if self.by_epoch else total - self.warmup)
 
     def before_step(self, step: int, epoch: int) -> float:
-        """Set the rates for the step with this number from zero, and return the first group's."""
         factor = self.schedule(epoch if self.by_epoch else max(0, step - self.warmup), self.total)
         if step < self.warmup:
             factor *= (step + 1) / self.warmup
@@ -64,7 +90,6 @@ class Scheduler:
         return self._last_set[0]
 
     def show_base_rates(self) -> None:
-        """Put the rates that the schedule scales in the optimizer, where a callback may change them at the start."""
         self._set_rates(self.optimizer.param_groups, 1.0)
 
     def after_step(self, ends_epoch: bool) -> None:
@@ -77,12 +102,14 @@ class Scheduler:
     def state_dict(self) -> dict[str, Any]:
         self._adopt_changed_rates(self.optimizer.param_groups)
         state = self.schedule.state_dict() if hasattr(self.schedule, "state_dict") else {}
-        return state | ({_SET_BY_USER: self._rates_set_by_user} if self._rates_set_by_user else {})
+        pairs = enumerate(zip(self.configured_rates, self.base_rates, strict=True))
+        changed = {index: (configured, rate) for index, (configured, rate) in pairs if rate != configured}
+        return state | ({_SET_BY_USER: changed} if changed else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rates_set_by_user = state.pop(_SET_BY_USER, {})
-        for index, rate in self._rates_set_by_user.items():
-            self.base_rates[index] = rate
+        for index, (configured, rate) in state.pop(_SET_BY_USER, {}).items():
+            if configured == self.configured_rates[index]:  # or else this resume overrides the rate, which outranks it
+                self.base_rates[index] = rate
         if state:
             self.schedule.load_state_dict(state)
 
@@ -95,7 +122,7 @@ class Scheduler:
         """A rate that a callback or hook has set stands, and the schedule goes on from it."""
         for index, rate in enumerate(self._last_set):
             if groups[index]["lr"] != rate:
-                self.base_rates[index] = self._rates_set_by_user[index] = groups[index]["lr"] / (self._factor or 1)
+                self.base_rates[index] = groups[index]["lr"] / (self._factor or 1)
 
 
 class TorchScheduler(Scheduler):
@@ -110,11 +137,13 @@ class TorchScheduler(Scheduler):
         offered: dict[str, Any] = {"mode": "max" if higher_is_better else "min"} if "Plateau" in component.name else {}
         unset = _unset_lengths(config)
         self.needs_length = bool(unset)
-        offered |= {name: length.required(config.interval, component.name) for name in unset}
+        self.length = length.required(config.interval, component.name) if unset else None
+        offered |= dict.fromkeys(unset, self.length)
         built = [build(component, member, offered=offered) for member in optimizer.members]
         self.members = [expect(component, member, LRScheduler, "a torch LRScheduler") for member in built]
         self.needs_validation = isinstance(self.members[0], ReduceLROnPlateau)
         self.as_built = [copy.deepcopy(member.state_dict()) for member in self.members]
+        self.first_rates = [group["lr"] for group in optimizer.param_groups]
         # A resumed scheduler steps before this process's optimizer has, which torch takes for a mistake.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
 
@@ -140,11 +169,22 @@ class TorchScheduler(Scheduler):
             {name: value for name, value in member.state_dict().items() if value != built.get(name)}
             for member, built in zip(self.members, self.as_built, strict=True)
         ]
-        return {"members": changed}
+        return {"members": changed, "length": self.length}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.length and state.get("length", self.length) != self.length:
+            self._replay(min(state["members"][0].get("last_epoch", 0), self.length))
+            return
         for member, changed in zip(self.members, state["members"], strict=True):
             member.load_state_dict(member.state_dict() | changed)
+
+    def _replay(self, steps: int) -> None:
+        """Step from the start. Each rate follows from the one before, so one that had fallen to 0 would stay there."""
+        for group, rate in zip(self.optimizer.param_groups, self.first_rates, strict=True):
+            group["lr"] = rate
+        for member in self.members:
+            for _ in range(steps):
+                member.step()
 
 
 def refuse_doubts(config: ScheduleConfig, higher_is_better: bool) -> None:
@@ -170,4 +210,4 @@ def takes_optimizer(config: ScheduleConfig) -> bool:
 def build_scheduler(optimizer: Optimizer, config: ScheduleConfig, length: Length, higher_is_better: bool) -> Scheduler:
     if takes_optimizer(config):
         return TorchScheduler(optimizer, config, length, higher_is_better)
-    return Scheduler(optimizer, config, length)
+    return FunctionScheduler(optimizer, config, length)

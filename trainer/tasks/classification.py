@@ -54,7 +54,7 @@ class Classification(Task):
         if not self.criterion.is_torch:
             if isinstance(batch.target, Padded):
                 return self.criterion(scores, labels, len(labels))
-            return self.criterion(wide(output), batch.target, batch.size)
+            return self.criterion(wide(output), batch.target, batch.size, batch.weight)
         if self.criterion.is_a(nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss):
             return self.criterion(self._as_logits(scores), labels, batch.size, batch.weight)
         if labels.is_floating_point():

@@ -1,6 +1,6 @@
 """A sequence of labels for each input, with no alignment between the two. Label 0 is the blank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,14 @@ class Ctc(Task):
     def default_metrics(self) -> tuple[str, ...]:
         return ("cer", "accuracy")
 
+    def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
+        """In evaluation, padded steps score every label alike, which reads as the blank."""
+        output = super().forward(model, batch)
+        if self.training or not isinstance(output, Tensor) or output.ndim != 3:  # `check` refuses the last two
+            return output
+        is_padding = torch.arange(output.shape[1], device=output.device) >= self._steps(output, batch)[:, None]
+        return output.masked_fill(is_padding[..., None], 0)
+
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
         """Each sample's loss is divided by its number of labels, as in torch's mean."""
         assert self.criterion
@@ -50,6 +58,8 @@ class Ctc(Task):
         zero_infinity = getattr(self.criterion.function, "zero_infinity", False)
         steps = self._steps(output, batch)
         losses = nn.functional.ctc_loss(log_probabilities, labels, steps, lengths, 0, "none", zero_infinity)
+        if self.criterion.is_summed:
+            return losses.sum() * batch.size, batch.size
         return (losses / lengths.clamp(min=1)).sum(), batch.size
 
     def compared(self, output: Any, batch: Batch) -> tuple[Any, Any]:
@@ -62,7 +72,7 @@ class Ctc(Task):
 
     def check(self, output: Any, batch: Batch) -> None:
         target, function = self.schema.target, self.criterion and self.criterion.function
-        if not isinstance(function, nn.CTCLoss) or function.blank != 0:
+        if type(function) is not nn.CTCLoss or function.blank != 0:
             raise Refused("task.loss: task=ctc takes CTCLoss, with 0 as the blank.")
         if not target or len(target.shape) != 1 or not target.classes:
             raise Refused(f"CTC needs a sequence of labels from 1 up for each sample, but the target is {target}.")
@@ -87,7 +97,7 @@ class Ctc(Task):
         """How many of the output's steps are not padding, allowing for a model that shortens the sequence."""
         mask = next((leaf for leaf in leaves(batch.input) if getattr(leaf, "dtype", None) == torch.bool), None)
         if mask is None:
-            return torch.full((len(output),), output.shape[1], device=output.device)
+            return torch.full(output.shape[:1], output.shape[1], device=output.device)
         return (mask.sum(1) * output.shape[1] + mask.shape[1] - 1) // mask.shape[1]
 
 

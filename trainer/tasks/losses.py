@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -99,35 +100,50 @@ class Loss:
     def __call__(self, output: Any, target: Any, samples: int, weight: Tensor | None = None) -> tuple[Tensor, Count]:
         """The sum of the loss, and what its mean divides by.
 
-        `samples` is what a user's mean is taken to be over. `weight` has a value for each sample, and is used by
-        torch's own losses. The engine weights any other by calling it for one sample at a time.
+        `samples` is what a user's mean is taken to be over. `weight` has a value for each sample. A loss that gives
+        only one number cannot use it, and the engine then calls that for one sample at a time.
         """
         if not self.is_torch:
-            return self._call_own(output, target, samples)
+            return self._call_own(output, target, samples, weight)
         if self.is_summed:  # the step divides by the count, which a sum has to make up for
             return self.function(output, target) * samples, samples
         if weight is None:
             return self.function(output, target), self._count(output, target)
-        losses = self._unreduced(output, target).reshape(len(weight), -1)
-        weight = weight.to(losses.dtype)
+        losses = self._unreduced(output, target)
         if self._takes_labels(target):
-            counts = self._label_weights(target).reshape(len(weight), -1).sum(1)
-        else:
-            counts = self._count(output, target) / len(weight)  # type: ignore[assignment]
-        return (losses.sum(1) * weight).sum(), (counts * weight).sum()
+            return _weighted(losses, self._label_weights(target), weight)
+        return _weighted(losses, None, weight)[0], self._count(output, target) * weight.mean()
 
-    def _call_own(self, output: Any, target: Any, samples: int) -> tuple[Tensor, Count]:
+    def over_samples(self, *arguments: Tensor, samples: int) -> tuple[Tensor, Count]:
+        """The same for a loss of pairs or triplets, which has one value for each sample."""
+        value = self.function(*arguments)
+        if self.is_torch and not self.is_summed:
+            return value, samples
+        return value.mean() * samples, samples
+
+    def _call_own(self, output: Any, target: Any, samples: int, weight: Tensor | None) -> tuple[Tensor, Count]:
         value = self.function(output, target)
         if not isinstance(value, Tensor):
             raise Refused(f"task.loss: {self.name} must return a tensor, but returned {type(value).__name__}.")
-        if not isinstance(target, Tensor) or target.dtype != torch.int64:
-            return (value * samples, samples) if value.ndim == 0 else (value.sum(), value.numel())
-        counted = target != self.ignore_index
-        if value.ndim == 0:  # torch's mean over no labels is NaN
-            return torch.where(counted.any(), value, 0) * counted.sum(), counted.sum()
-        if value.numel() == counted.numel():
-            return torch.where(counted.view_as(value), value, 0).sum(), counted.sum()
-        return value.sum(), value.numel()
+        has_labels = isinstance(target, Tensor) and target.dtype == torch.int64
+        if value.ndim == 0:
+            count = self._count_labels(target) if has_labels else samples
+            if isinstance(count, Tensor) or count == 0:  # torch's mean over no labels is NaN
+                value = torch.where(torch.as_tensor(count > 0), value, 0)
+            return value * count, count
+        counted = None
+        if has_labels and value.numel() == target.numel():
+            counted = (target != self.ignore_index).view_as(value)
+            value = torch.where(counted, value, 0)
+        if weight is not None and (len(value) == len(weight) or counted is not None):
+            return _weighted(value, counted, weight)
+        return value.sum(), value.numel() if counted is None else counted.sum()
+
+    def _count_labels(self, labels: Tensor) -> Count:
+        """How many are not ignored."""
+        if labels.is_cpu:  # NumPy, at this size, takes a fifth of the time
+            return int(np.count_nonzero(labels.numpy() != self.ignore_index))
+        return (labels != self.ignore_index).sum()
 
     def _takes_labels(self, target: Tensor) -> bool:
         return isinstance(self.function, nn.CrossEntropyLoss | nn.NLLLoss) and not target.is_floating_point()
@@ -141,13 +157,23 @@ class Loss:
         """What torch's own mean divides by."""
         function: Any = self.function
         if self._takes_labels(target):
-            if target.is_cpu and function.weight is None:  # NumPy, at this size, takes a fifth of the time
-                return int(np.count_nonzero(target.numpy() != self.ignore_index))
-            return self._label_weights(target).sum()
+            return self._count_labels(target) if function.weight is None else self._label_weights(target).sum()
         if isinstance(function, nn.CrossEntropyLoss):
             return target.numel() // target.shape[1]
         by_sample = nn.MultiMarginLoss | nn.MultiLabelMarginLoss | nn.MultiLabelSoftMarginLoss | nn.KLDivLoss
-        return len(output) if isinstance(function, by_sample) else target.numel()
+        if isinstance(function, by_sample):
+            return len(output)
+        if output.shape == target.shape:
+            return target.numel()
+        return math.prod(np.broadcast_shapes(output.shape, target.shape))
+
+
+def _weighted(losses: Tensor, counts: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum and count under a weight for each sample. `counts` says what each loss counts for, if that is not 1."""
+    weight = weight.to(losses.dtype)
+    losses = losses.reshape(len(weight), -1)
+    sample_counts = losses.shape[1] if counts is None else counts.reshape(len(weight), -1).sum(1)
+    return (losses.sum(1) * weight).sum(), (sample_counts * weight).sum()
 
 
 def final_activation(output: Tensor) -> str | None:

@@ -34,21 +34,14 @@ class ModelLoss(Task):
         self._keywords = set(inspect.signature(model.forward).parameters)
 
     def compute_loss(self, model: Any, batch: Batch) -> LossValue:
-        if self.findings.get("scores_first_label") is None and _has_token_labels(self._fields(batch)):
-            self.findings["scores_first_label"] = self._scores_first_label(model, batch)
-        fields = self._fields(batch)
-        loss = self._loss_in(self._call(model, fields))
-        if not _has_token_labels(fields):
-            return loss
-        count = (self._scored(fields["labels"]) != IGNORED).sum()
-        return torch.where(count > 0, loss, 0) * count, count
+        return self._loss_and_output(model, batch)[0]
+
+    def evaluate_batch(self, model: Any, batch: Batch) -> tuple[LossValue, dict[str, Any]]:
+        loss, output = self._loss_and_output(model, batch)
+        return loss, self.measure(self._scores_in(output), batch) if self.metrics else {}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
-        """The model's `logits`, or what `task.output` names, or else all that it returns."""
-        output = self._call(model, self._fields(batch))
-        if self._output not in (None, "loss"):
-            return self._pick(output)
-        return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+        return self._scores_in(self._call(model, self._fields(batch)))
 
     def compared(self, output: Any, batch: Batch) -> tuple[Any, Any]:
         fields = self._fields(batch)
@@ -57,6 +50,23 @@ class ModelLoss(Task):
         labels = self._scored(fields["labels"])
         logits, counted = output[:, : labels.shape[1]], labels != IGNORED
         return logits[counted], labels[counted]
+
+    def _loss_and_output(self, model: Any, batch: Batch) -> tuple[LossValue, Any]:
+        fields = self._fields(batch)
+        if "scores_first_label" not in self.findings and _has_token_labels(fields):
+            self.findings["scores_first_label"] = self._scores_first_label(model, batch)
+        output = self._call(model, fields)
+        loss = self._loss_in(output)
+        if not _has_token_labels(fields):
+            return loss, output
+        count = (self._scored(fields["labels"]) != IGNORED).sum()
+        return (torch.where(count > 0, loss, 0) * count, count), output
+
+    def _scores_in(self, output: Any) -> Any:
+        """The model's `logits`, or what `task.output` names, or else all that it returns."""
+        if self._output not in (None, "loss"):
+            return self._pick(output)
+        return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
 
     def _fields(self, batch: Batch) -> dict[str, Any]:
         """The sample's fields. Padding is an ignored label in `labels`, and is left out of `attention_mask`."""

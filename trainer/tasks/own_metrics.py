@@ -1,5 +1,7 @@
-"""A user's own metric, and one of ours under a user's own task."""
+"""`task.metrics`: ours by name, the user's own, and ours under a user's own task."""
 
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +12,39 @@ from trainer.config.component import Component
 from trainer.config.imports import locate
 from trainer.data.batch import Padded
 from trainer.data.encoders.targets import IGNORED
-from trainer.errors import Refused
+from trainer.errors import Refused, suggest
 from trainer.schema import Field
 from trainer.tasks.metrics import FOR_CLASSES, FOR_VALUES, Metric, keep_both
+from trainer.tasks.task_module import RESERVED_NAMES
 from trainer.tasks.terms import describe_value
 
 
-def own_metric(component: Component) -> Metric:
+def build_metrics(wanted: Sequence[str | Component], known: Mapping[str, Metric], task_name: str) -> dict[str, Metric]:
+    """The metrics under the names that they are logged by. A user's own is numbered if its name is taken."""
+    names_of_ours = [chosen for chosen in wanted if isinstance(chosen, str) and "." not in chosen]
+    metrics = {}
+    for chosen in wanted:
+        if isinstance(chosen, str) and chosen in names_of_ours:
+            if chosen in known:
+                metrics[chosen] = known[chosen]
+            elif chosen != "loss":  # which is logged anyway
+                raise Refused(f"task.metrics: {task_name} has no metric {chosen!r}. {suggest(chosen, known)}")
+        else:
+            component = Component(chosen, key="task.metrics") if isinstance(chosen, str) else chosen
+            metrics[_free_name(component.name, {*RESERVED_NAMES, *names_of_ours, *metrics})] = _own_metric(component)
+    return metrics
+
+
+def _free_name(class_name: str, taken: set[str]) -> str:
+    name = snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{snake_case}_{number}"
+    return name
+
+
+def _own_metric(component: Component) -> Metric:
     """A function, which sees the whole split at once, or a torchmetrics-style object, which sees batch after batch."""
     given = build(component) if _accumulates(locate(component)) else build_function(component)
     accumulator = given if _accumulates(given) else None

@@ -36,11 +36,14 @@ class Reconstruction(Task):
 
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
         assert self.criterion
-        total, count = self.criterion(self._rebuilt(output).view_as(batch.input), batch.input, batch.size)
-        if isinstance(output, tuple):
-            mean, log_variance = map(wide, output[1:])
-            total = total + self.beta * (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
-        return total, count
+        total, count = self.criterion(self._rebuilt(output).reshape_as(batch.input), batch.input, batch.size)
+        if not isinstance(output, tuple):
+            return total, count
+        mean, log_variance = map(wide, output[1:])
+        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
+        if self.criterion.is_summed:  # then so is the divergence, and must make up for the step's division as well
+            divergence = divergence * count
+        return total + self.beta * divergence, count
 
     def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.predict(output)["prediction"], batch.input

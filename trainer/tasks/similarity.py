@@ -48,14 +48,14 @@ class Similarity(Task):
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, Count]:
         assert self.criterion
         if len(output) == 3:
-            return self.criterion.function(*output), batch.size
+            return self.criterion.over_samples(*output, samples=batch.size)
         signs = (2 * (batch.target.reshape(-1) > 0) - 1).to(output[0].dtype)
         if self.criterion.is_a(nn.HingeEmbeddingLoss):
-            return self.criterion.function(-self._likeness(*output), signs), batch.size
+            return self.criterion.over_samples(-self._likeness(*output), signs, samples=batch.size)
         if self.criterion.is_a(nn.MarginRankingLoss):
-            return self.criterion.function(output[0].mean(1), output[1].mean(1), signs), batch.size
+            return self.criterion.over_samples(output[0].mean(1), output[1].mean(1), signs, samples=batch.size)
         if self.criterion.is_a(nn.CosineEmbeddingLoss):
-            return self.criterion.function(*output, signs), batch.size
+            return self.criterion.over_samples(*output, signs, samples=batch.size)
         return self.criterion(self._likeness(*output), (signs + 1) / 2, batch.size)
 
     def compared(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:

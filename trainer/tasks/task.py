@@ -1,52 +1,35 @@
 """A task says what a batch's loss and metrics are, and what a prediction means."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from trainer.config.component import Component, is_our_class
+from trainer.config.component import is_our_class
 from trainer.config.settings import TaskConfig
 from trainer.data.batch import Batch, Padded, map_tensors
 from trainer.data.encoders.targets import IGNORED
 from trainer.data.loading.samples import named_inputs
 from trainer.data.source import TargetKind
-from trainer.errors import Refused, suggest
+from trainer.errors import Refused
 from trainer.schema import Members, Schema
 from trainer.tasks import metrics as metric_tables
 from trainer.tasks.losses import Loss
 from trainer.tasks.metrics import Metric
-from trainer.tasks.own_metrics import conform, own_metric
+from trainer.tasks.own_metrics import build_metrics, conform
+from trainer.tasks.task_module import Context, TaskModule
 from trainer.tasks.terms import LossValue, Term, as_terms, describe_value
-from trainer.torch_internals import plain_view
 
 
-@dataclass(slots=True)
-class Context:
-    """What a task may ask about the run. A task reads these as its own attributes, unless it has set one itself."""
-
-    phase: str | None = None  # the name under `optim.phases`
-    step: int = 0  # steps taken so far
-    total_steps: int | None = None  # None for a stream of unknown length
-    training: bool = False
-    findings: dict[str, Any] = field(default_factory=dict)  # what `check` settled on the trial batch, for the run
-    logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
-
-    def log(self, name: str, value: Tensor | float) -> None:
-        """Log a number, as its mean over the samples since the last row."""
-        if name in ("loss", "count", "grad_norm"):
-            raise Refused(f"self.log({name!r}, ...): the run logs its own {name}. Choose another name.")
-        self.logged.append((name, value.detach().mean(dtype=torch.float32) if isinstance(value, Tensor) else value))
-
-
-class Task(nn.Module):
+class Task(TaskModule):
     """Override `loss`, or `compute_loss` to call the model yourself. The other methods have workable defaults.
 
     Parameters, buffers and modules that a task holds are moved, trained and saved with the model's.
+
+    Beside `compute_loss`, a task may define `evaluate_batch(model, batch)`, which returns the loss and what `measure`
+    would. That spares evaluation a second call of the model.
     """
 
     target_kind: ClassVar[TargetKind] = "raw"
@@ -59,56 +42,10 @@ class Task(nn.Module):
     schema: Schema
     criterion: Loss | None  # from `task.loss`
     metrics: dict[str, Metric]
-    run_context: Context
-
-    # These come from `run_context`.
-    phase: str | None
-    step: int
-    total_steps: int | None
-    findings: dict[str, Any]
-    log: Callable[[str, Tensor | float], None]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """Set the module up here, so that calling `super().__init__()` is optional."""
-        if cls.__hash__ is None:  # a dataclass; torch keeps modules in sets
-            cls.__hash__ = object.__hash__
-        task = super().__new__(cls)
-        nn.Module.__init__(task)
-        del task.training
-        return task
-
-    def __init__(self) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if not name.startswith("_") and hasattr(vars(self).get("run_context"), name):
-                return getattr(self.run_context, name)
-            raise
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_tensors = isinstance(value, nn.Module | nn.Parameter)
-        if is_tensors and vars(self).get("_is_built") and not hasattr(plain_view(self), name):
-            vars(self)[name] = value  # too late for the optimizer and the checkpoint
-            return
-        super().__setattr__(name, value)
-        if isinstance(value, nn.Module) and hasattr(type(self), name):  # as in `self.loss = nn.MSELoss()`
-            vars(self)[name] = value  # or else our method would hide it
-
-    def train(self, mode: bool = True) -> Self:
-        """Set the mode of the task's modules. Its own `training` follows the run."""
-        plain_view(self).train(mode)
-        return self
 
     def compute_loss(self, model: Any, batch: Batch) -> LossValue:
         """The mean loss over the batch's samples, a (sum, count) pair, or a dict of either."""
         return self.loss_of_members(self.forward(model, batch), batch)
-
-    def evaluate_batch(self, model: Any, batch: Batch) -> tuple[LossValue, dict[str, Any]]:
-        """The loss and each metric's rows. Override it with `compute_loss`, to get both from one call of the model."""
-        return self.compute_loss(model, batch), self.measure(self.forward(model, batch), batch) if self.metrics else {}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
         """Call the model: a tuple of inputs positionally, a dict by keyword."""
@@ -178,22 +115,7 @@ class Task(nn.Module):
             if isinstance(self.criterion.function, nn.Module):
                 self.loss_module = self.criterion.function.float()  # as a child, it is trained and saved
         wanted = self.default_metrics() if config.metrics is None else config.metrics
-        self.metrics = dict(self._metric(chosen) for chosen in wanted if chosen != "loss")
-
-    def own_nothing_of(self, model: nn.Module) -> None:
-        """Called last, once the task is built. What it holds of the model stays the model's, to be saved once."""
-        parts = set(model.modules())
-        for name, child in list(self.named_children()):
-            if child in parts:
-                delattr(self, name)
-                vars(self)[name] = child
-        self._is_built = True
-
-    def late_tensors(self, model: nn.Module) -> list[str]:
-        """The attributes that were given modules or parameters of their own after the task was built."""
-        known = {*model.modules(), *model.parameters(), *self.modules(), *self.parameters()}
-        held = {name: value for name, value in vars(self).items() if isinstance(value, nn.Module | nn.Parameter)}
-        return [name for name, value in held.items() if value not in known]
+        self.metrics = build_metrics(wanted, self.known_metrics, self.describe())
 
     def loss_of_members(self, output: Any, batch: Batch) -> LossValue:
         """`loss`, which for an ensemble in training is the mean of each member's own."""
@@ -222,11 +144,9 @@ class Task(nn.Module):
 
     def given_to(self, metric: Metric, output: Any, compared: tuple[Any, ...]) -> tuple[Any, ...]:
         """What one metric gets of the output and target that are `compared`."""
-        return (
-            conform(metric, compared[0], compared[1], self.schema.target)
-            if self.known_metrics is Task.known_metrics
-            else compared
-        )
+        if self.known_metrics is not Task.known_metrics:  # the class has metrics of its own, and knows what they take
+            return compared
+        return conform(metric, compared[0], compared[1], self.schema.target)
 
     def loss_is(self, *kinds: type) -> bool:
         return isinstance(self.criterion, Loss) and self.criterion.is_a(*kinds)
@@ -239,15 +159,6 @@ class Task(nn.Module):
     @property
     def takes_mask(self) -> bool:
         return bool(self._masks)
-
-    def _metric(self, chosen: str | Component) -> tuple[str, Metric]:
-        if isinstance(chosen, str) and "." not in chosen:
-            if chosen not in self.known_metrics:
-                hint = suggest(chosen, self.known_metrics)
-                raise Refused(f"task.metrics: {self.describe()} has no metric {chosen!r}. {hint}")
-            return chosen, self.known_metrics[chosen]
-        component = Component(chosen, key="task.metrics") if isinstance(chosen, str) else chosen
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", component.name).lower(), own_metric(component)
 
     def _pick(self, output: Any) -> Any:
         key: Any = self._output

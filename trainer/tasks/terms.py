@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.errors import Refused
+from trainer.errors import Failed, Refused
 
 Count = int | float | Tensor
 # What a task may return: the mean over the batch's samples, a (sum, count) pair, or a dict of either.
@@ -24,6 +24,23 @@ class Term(NamedTuple):
 Terms = dict[str, Term]
 
 
+class StepCounts(NamedTuple):
+    """What a step counts over all its micro-batches and replicas."""
+
+    samples: int
+    by_term: Mapping[str, float] | None = None  # not needed if every term is a mean over the samples
+
+    def of(self, name: str, term: Term) -> float:
+        if self.by_term is not None:
+            return self.by_term.get(name, 0)
+        if term.counts_samples:
+            return self.samples
+        raise Failed(
+            f"The loss term {name} has a count of its own, which no term had on the trial batch. To cut the "
+            "batch, return a (sum, count) pair from the first step on, if need be with a sum of zero."
+        )
+
+
 def as_terms(loss: Any, samples: int) -> Terms:
     """The terms of whatever a task returned for a batch of this many samples."""
     if type(loss) is tuple or not isinstance(loss, Mapping):
@@ -34,6 +51,25 @@ def as_terms(loss: Any, samples: int) -> Terms:
             f"returned {list(loss)}. To log a number without training on it, call self.log(name, value)."
         )
     return {str(name): _as_term(value, samples) for name, value in loss.items()}
+
+
+def add_terms(terms: Terms, samples: int, step: StepCounts | None = None) -> tuple[Tensor, Count]:
+    """A pass's terms as one sum and count. `step` is None if this pass over so many `samples` is all of it.
+
+    Named terms are scaled so that dividing their sum by the step's samples divides each by its own count.
+    """
+    if UNNAMED in terms:
+        return terms[UNNAMED].total, terms[UNNAMED].count
+    scaled = []
+    for name, term in terms.items():
+        factor = step.samples / nonzero(step.of(name, term)) if step else samples / nonzero(term.count)
+        scaled.append(term.total if is_known_to_equal(factor, 1) else term.total * factor)
+    return sum(scaled[1:], scaled[0]), samples
+
+
+def is_known_to_equal(count: Count, number: int) -> bool:
+    """False for a tensor on a GPU, since looking at it would make the host wait."""
+    return (not isinstance(count, Tensor) or count.is_cpu) and bool(count == number)
 
 
 def nonzero(count: Count) -> Count:
@@ -49,7 +85,8 @@ def _as_term(value: Any, samples: int) -> Term:
     if isinstance(value, int | float):
         value = torch.tensor(float(value))
     if isinstance(value, Tensor) and value.numel() == 1:
-        return Term(value.reshape(()) * samples, samples, True)
+        mean = value.reshape(()) if value.ndim else value
+        return Term(mean * samples, samples, counts_samples=True)
     raise Refused(
         "A task's loss must be the mean over the batch, a (sum, count) pair, or a dict of those, but it is "
         f"{describe_value(value)}."

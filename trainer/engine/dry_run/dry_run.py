@@ -23,12 +23,13 @@ from trainer.engine.objective import Objective
 from trainer.errors import Refused, abridge, explain, user_frames
 from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer
-from trainer.optim.phases import PhasePlan, paused, plan_phases
+from trainer.optim.phases import PhasePlan, plan_phases, temporarily_frozen
 from trainer.runner.norms import tolerating_one_sample
 from trainer.schema import Members
 from trainer.tasks.language_model import refuse_unshifted_labels
 from trainer.tasks.losses import Loss
 from trainer.tasks.task import Task, overrides
+from trainer.tasks.task_module import refuse_taken_name
 from trainer.tasks.terms import UNNAMED, Terms, describe_value
 
 _TRIAL_SAMPLES = 5  # more than one and unlike most layer sizes, so that a confusion of dimensions shows
@@ -41,6 +42,7 @@ class DryRun:
 
     batch: Batch  # the training batch that was tried
     layers: list[Layer] = field(default_factory=list)  # in the order they ran
+    training_names: list[str] = field(default_factory=list)  # of the losses and numbers that a step logs
     term_names: list[str] = field(default_factory=list)  # of the losses that validation gives
     logged_names: list[str] = field(default_factory=list)  # of the numbers that the task logs in validation
     notices: list[str] = field(default_factory=list)
@@ -60,6 +62,7 @@ class Trier:
         self.samples = loader.first_batch("train", _CHECKED_TARGETS if config.task.loss else probes.SAMPLES)
         self.batches = {split: self._trial_batch(split, at_full_size) for split in loader.data.splits}
         self.seen = DryRun(self.batches["train"])
+        self._has_named_terms = False
 
     def _trial_batch(self, split: str, at_full_size: bool) -> Batch:
         """A few samples or, at full size, as many as one pass of a real step has."""
@@ -85,6 +88,8 @@ class Trier:
             )
         self._try_own_optimizers()
         self.seen.notices += probes.settle_traits(self.objective, self.modes, self.config, self.samples)
+        if self.traits.ignores_weights:  # every term is then divided by the sum of the weights
+            self.traits.counts_first |= self._has_named_terms
         return self.seen
 
     def try_short_batch(self) -> None:
@@ -105,27 +110,36 @@ class Trier:
 
     def try_batches(self) -> None:
         """Forward, loss and backward on a training batch; forward, loss and metrics on one of each other split."""
+        context = self.objective.context
         for phase in self.phases:
-            self.objective.context.phase = phase.name
+            context.phase = phase.name
             terms = self._try_phase(phase)
-            self.seen.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
-            self.traits.counts_first |= UNNAMED not in terms and not all(term.counts_samples for term in terms.values())
+            logged = [name for name, _ in context.take_logged()]
+            for name in logged:
+                refuse_taken_name("self.log", name, terms)
+            self.seen.training_names += [qualified(phase.name, name) for name in (UNNAMED, *terms, *logged)]
+            if UNNAMED not in terms:
+                self._has_named_terms = True
+                self.traits.counts_first |= not all(term.counts_samples for term in terms.values())
         self.try_evaluations()
 
     def try_evaluations(self) -> None:
         context = self.objective.context
+        self.objective.eval()
         for phase, (split, batch) in itertools.product(self.phases, self.batches.items()):
             if split != "train":
                 context.phase = phase.name
                 context.logged.clear()
-                self._try_evaluation(batch)
-                self.seen.logged_names += [qualified(phase.name, name) for name, _ in context.logged]
+                terms = self._try_evaluation(batch)
+                self.seen.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
+                self.seen.logged_names += [qualified(phase.name, name) for name, _ in context.take_logged()]
 
     def _try_phase(self, phase: PhasePlan) -> Terms:
+        """The phase's loss, which must reach a parameter that the phase trains."""
         context = self.objective.context
         others = [parameter for parameter in self.objective.parameters() if parameter not in phase.parameters]
         try:
-            with paused(others if self.traits.freezes_other_phases else []):
+            with temporarily_frozen(others if self.traits.freezes_other_phases else []):
                 terms, reached = self._try_training()
         except Refused:
             if not (others and self.traits.freezes_other_phases):
@@ -145,6 +159,7 @@ class Trier:
         """The loss, and the parameters that its gradient reaches."""
         self.modes.train()
         self.objective.zero_grad()
+        self.objective.context.logged.clear()
         batch = self.batches["train"].map(Tensor.clone)
         reached: set[Tensor] = set()
 
@@ -166,27 +181,25 @@ class Trier:
         self.objective.zero_grad()
         return terms, reached
 
-    def _try_evaluation(self, batch: Batch) -> None:
-        self.objective.eval()
-        self.objective.context.training = False
+    def _try_evaluation(self, batch: Batch) -> Terms:
         try:
             with torch.set_grad_enabled(self.traits.needs_gradients):
-                if overrides(self.task, "evaluate_batch"):
+                if self.objective.evaluates_itself:
                     with traced(self.objective.model, batch, []):
-                        self.objective.evaluate(batch.map(Tensor.clone))
-                else:
-                    _, output = self._try_loss(batch.map(Tensor.clone), [])
-                    _try_metrics(self.task, output, batch)
+                        return self.objective.evaluate(batch.map(Tensor.clone))[0]
+                terms, output = self._try_loss(batch.map(Tensor.clone), [])
+                _try_metrics(self.task, output, batch)
+                return terms
         except Refused as refusal:
             if self.traits.needs_gradients or "does not require grad" not in str(refusal):
                 raise
             self.traits.needs_gradients = True
-            self._try_evaluation(batch)
+            return self._try_evaluation(batch)
 
     def _try_loss(self, batch: Batch, layers: list[Layer]) -> tuple[Terms, Any]:
         """The loss, and the model's output if the task has any use for one."""
         objective, task, output = self.objective, self.task, None
-        measures_output = task.metrics and not overrides(task, "evaluate_batch")
+        measures_output = task.metrics and not objective.evaluates_itself
         if not objective.calls_model_itself or measures_output or overrides(task, "check"):
             with traced(objective.model, batch, layers):
                 output = objective.output(batch)

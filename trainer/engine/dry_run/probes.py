@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.config.component import is_our_class
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, map_leaves
 from trainer.engine import outputs
@@ -35,6 +36,12 @@ _MIXES_SAMPLES = (
 )
 
 
+_CALLED_FOR_EACH_SAMPLE = (
+    "data.weights: the loss gives one number for a batch, so it is called for each sample alone, which is slow. "
+    "A task.loss that returns a value for each sample, or a task that reads batch.weight, is called once."
+)
+
+
 def settle_traits(objective: Objective, modes: Modes, config: Config, samples: Batch) -> list[str]:
     """Find out how a batch may be cut and weighted, and return what the user should know.
 
@@ -43,9 +50,10 @@ def settle_traits(objective: Objective, modes: Modes, config: Config, samples: B
     has_own_loss = bool(config.task.loss) or not objective.task.is_separable
     has_own_model = not config.model.component.is_ours
     objective.traits.whole_batch = config.task.whole_batch is True
-    is_doubtful = has_own_loss or has_own_model or samples.weight is not None or objective.traits.whole_batch
-    if not is_doubtful or not samples.has_rows():
+    doubts_loss = has_own_loss or samples.weight is not None or objective.traits.whole_batch
+    if not (doubts_loss or has_own_model) or not samples.has_rows():
         return []
+    notices = []
     with _unrounded(objective) as tolerance:
         samples, traits = samples.rows(0, SAMPLES), objective.traits
         has_outputs = not objective.calls_model_itself and not config.optim.phases
@@ -54,7 +62,7 @@ def settle_traits(objective: Objective, modes: Modes, config: Config, samples: B
             if isinstance(module, BatchNorm) or "Drop" in type(module).__name__:
                 module.eval()
         probe = _Probes(objective, samples, tolerance)
-        if has_outputs and (has_own_loss or traits.whole_batch or samples.weight is not None):
+        if has_outputs and doubts_loss:
             traits.output_axes = probe.joinable_axes()
         if config.task.whole_batch == "auto" and has_own_loss:
             traits.whole_batch = _couples_samples(probe, list(config.optim.phases))
@@ -62,23 +70,41 @@ def settle_traits(objective: Objective, modes: Modes, config: Config, samples: B
             traits.reads_input = probe.loss_reads_input(traits.output_axes)
         if samples.weight is not None:
             _settle_weights(probe)
+        if traits.ignores_weights:
+            notices.append(_CALLED_FOR_EACH_SAMPLE)
 
         objective.eval()
-        objective.context.training = False
         probe = _Probes(objective, samples, tolerance)
         axes = probe.output_axes() if has_outputs else None
         traits.evaluation_axes = axes if traits.output_axes else None
-        return [_MIXES_SAMPLES] if has_own_model and axes and probe.model_mixes_samples(axes) else []
+        if has_own_model and axes and probe.model_mixes_samples(axes):
+            notices.append(_MIXES_SAMPLES)
+    return notices
 
 
 def _couples_samples(probe: "_Probes", phases: list[str | None]) -> bool:
-    axes = probe.objective.traits.output_axes
-    try:
-        if axes:
+    """At the first step or, since a task's term may have a warm-up, at the last."""
+    objective, context = probe.objective, probe.objective.context
+
+    def couples() -> bool:
+        if axes := objective.traits.output_axes:
             return probe.loss_couples_outputs(axes)
         return any(map(probe.computed_loss_couples_samples, phases or [None]))
+
+    try:
+        if couples():
+            return True
     except Exception:  # it cannot even be computed on a part of the batch
         return True
+    if is_our_class(objective.task) or not context.total_steps:
+        return False
+    context.step = context.total_steps - 1
+    try:
+        return couples()
+    except Exception:  # it needs what the steps before would have left
+        return False
+    finally:
+        context.step = 0
 
 
 def _settle_weights(probe: "_Probes") -> None:
@@ -174,7 +200,10 @@ class _Probes:
         return without != self._sums(lambda: self.objective.loss(output, batch))
 
     def loss_ignores_weights(self) -> bool:
-        batch = self.batch.rows(0, 3)
+        """Tried at two sizes, since a value for each class may pass for one for each sample at one of them."""
+        return any(self._ignores_weights(self.batch.rows(0, size)) for size in _PIECES)
+
+    def _ignores_weights(self, batch: Batch) -> bool:
         assert batch.weight is not None
         even = torch.ones_like(batch.weight)
         weighted = [replace(batch.map(Tensor.clone), weight=weight) for weight in (even, 1 + even.cumsum(0))]

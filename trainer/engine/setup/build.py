@@ -90,7 +90,7 @@ def build(
             objective=objective,
             modes=modes,
             parameters=parameters,
-            phases=_build_phases(config, parameters, length, higher_is_better),
+            phases=_build_phases(config, parameters, length, higher_is_better, objective.traits),
             average=WeightAverage(model, config.train.ema) if config.train.ema else None,
             callbacks=Callbacks(callbacks),
             progress=Progress(),
@@ -108,14 +108,17 @@ def _settling_kernels(config: Config, runner: Runner, notice: Callable[[str], No
     return settling_determinism(wanted is True, notice) if wanted and runner.device.type == "cuda" else nullcontext()
 
 
-def _build_phases(config: Config, parameters: NamedParameters, length: Length, higher_is_better: bool) -> list[Phase]:
+def _build_phases(
+    config: Config, parameters: NamedParameters, length: Length, higher_is_better: bool, traits: LossTraits
+) -> list[Phase]:
     refuse_doubts(config.schedule, higher_is_better)
     phases = []
     for plan in plan_phases(config.optim, parameters):
         optimizer = Optimizer(plan.config, parameters, plan.parameters, is_private=not config.callbacks)
         scheduler = build_scheduler(optimizer, config.schedule, length, higher_is_better)
         others = [parameter for parameter in parameters.names if parameter not in plan.parameters]
-        phases.append(Phase(plan.name, plan.repeat, optimizer, scheduler, others))
+        spared = others if traits.freezes_other_phases else []
+        phases.append(Phase(plan.name, plan.repeat, optimizer, scheduler, spared))
     return phases
 
 
@@ -132,11 +135,12 @@ def _refuse_uncuttable(config: Config, traits: LossTraits, loader: Loader) -> No
     batch_size = math.inf if loader.has_ready_batches else config.data.batch_size
     is_cut = loader.runner.choices.replicas > 1 or micro == "auto" or (micro or math.inf) < batch_size
     if is_cut and traits.whole_batch and traits.output_axes is None:
+        remedy = "Use one replica and no train.micro_batch_size"
+        if not config.optim.phases:
+            remedy += ", or give your task a forward(model, batch) with a row for each sample and a loss(output, batch)"
         raise Refused(
             "The loss couples the samples of a batch, or is not their mean, so micro-batches and replicas would change "
-            "it. Give your task a forward(model, batch) that returns a row for each sample and a loss(output, batch), "
-            "or use one replica and no train.micro_batch_size. If each part's own loss is what you want, set "
-            "task.whole_batch=false."
+            f"it. {remedy}. If each part's own loss is what you want, set task.whole_batch=false."
         )
 
 

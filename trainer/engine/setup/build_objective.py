@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainer.config import build as components
+from trainer.config.component import is_our_class
 from trainer.config.settings import Config, ModelConfig
 from trainer.data.source import Data
 from trainer.engine.dry_run.auto_precision import settle_precision
@@ -18,11 +19,13 @@ from trainer.engine.dry_run.tracing import traced
 from trainer.engine.loader import Loader
 from trainer.engine.modes import freeze_helpers
 from trainer.engine.objective import LossTraits, Objective
+from trainer.engine.setup import warm_start
 from trainer.engine.setup.fine_tuning import set_base_is_pinned
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.errors import Refused
 from trainer.models.adapters import add_adapters
 from trainer.models.pretrained import Pin
+from trainer.optim.fused import make_dense
 from trainer.optim.groups import NamedParameters, freeze
 from trainer.runner.host import return_freed_memory
 from trainer.runner.recompute import recompute_activations
@@ -33,6 +36,7 @@ from trainer.seeding import derive, seed_everything
 from trainer.store.checkpoints import Stored
 from trainer.tasks.auto import build_task
 from trainer.tasks.language_model import LanguageModel, suited_to
+from trainer.tasks.task import overrides
 from trainer.torch_internals import has_hooks
 
 
@@ -43,6 +47,7 @@ def build_objective(
     traits: LossTraits,
     model: nn.Module | None = None,
     pin: dict[str, Any] | None = None,
+    is_new_run: bool = False,
 ) -> Objective:
     """The task and, unless one is given, the model, on the runner's device. `pin` is a checkpoint's."""
     seed_everything(derive(config.seed, "task"))
@@ -53,27 +58,31 @@ def build_objective(
         if config.lora.rank:
             add_adapters(model, config.lora, trains_output_layer=not isinstance(task, LanguageModel))
             set_base_is_pinned(model, not pin or pin["needs_weights"])
+        # A task may copy the model in `bind`, as a reference or a teacher. It may also add to the model, which is why
+        # `build` loads the weights afterwards in any case.
+        may_copy_model = overrides(task, "bind") and not is_our_class(task)
+        if may_copy_model and is_new_run and config.model.weights and not _has_lazy_layers(model):
+            warm_start.load_weights(model, config.model.weights, schema)
     task = suited_to(model, task, config.task)
     task.bind(schema, config.task, model)
     objective = Objective(model, task, runner, traits).to(runner.device)
-    _make_dense(objective)
+    _suit_to_optimizers(objective)
     return objective.double() if runner.dtype == torch.float64 else objective
 
 
 def build_model(config: ModelConfig, sizes: dict[str, object]) -> nn.Module:
     built = components.build(config.component, offered=sizes)
-    model: nn.Module = components.expect(config.component, built, nn.Module, "an nn.Module")
-    for module in model.modules():
+    return components.expect(config.component, built, nn.Module, "an nn.Module")
+
+
+def _suit_to_optimizers(objective: Objective) -> None:
+    """Give the same weights and gradients the form that every optimizer and reduction takes."""
+    for module in objective.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.sparse = False  # the same gradient, in the form that every optimizer and reduction takes
-    return model
-
-
-def _make_dense(module: nn.Module) -> None:
-    """Copy a parameter that is a slice of something larger. Fused optimizers would update the gaps in it instead."""
-    for parameter in module.parameters():
-        if not nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided and not parameter.is_contiguous():
-            parameter.data = parameter.data.clone()  # which keeps the layout only of one that has no gaps
+            module.sparse = False
+    for parameter in objective.parameters():
+        if not nn.parameter.is_lazy(parameter):
+            make_dense(parameter)
 
 
 def build_and_try(
@@ -93,14 +102,13 @@ def build_and_try(
 def _build_and_try(
     config: Config, loader: Loader, total_steps: int | None, memory: float, checkpoint: Stored | None
 ) -> tuple[Objective, DryRun]:
-    runner, traits = loader.runner, LossTraits()
+    runner, traits = loader.runner, LossTraits(total_steps=total_steps)
     is_resumed = checkpoint is not None
     pin = checkpoint.plain_part("pin") if checkpoint else None
 
     def make(model: nn.Module | None = None) -> Objective:
-        made = build_objective(config, loader.data.schema, runner, traits, model, pin)
-        made.context.total_steps = total_steps
-        if any(nn.parameter.is_lazy(parameter) for parameter in made.parameters()):
+        made = build_objective(config, loader.data.schema, runner, traits, model, pin, is_new_run=not is_resumed)
+        if _has_lazy_layers(made):
             _size_lazy_layers(made, config, loader)
         freeze_helpers(made.task_tensors)
         freeze(NamedParameters(made.model, made.task_tensors), config.optim)
@@ -163,6 +171,10 @@ def _copy_of(model: nn.Module, config: ModelConfig) -> nn.Module | None:
         return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen})
     except Exception:
         return None
+
+
+def _has_lazy_layers(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module.parameters()))
 
 
 def _size_lazy_layers(objective: Objective, config: Config, loader: Loader) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 
+from trainer.config.component import Component
 from trainer.config.saved import with_values
-from trainer.config.settings import Config
+from trainer.config.settings import Config, ScheduleConfig
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data, Step
 from trainer.engine.events import Observer
@@ -34,7 +35,8 @@ def settle_rate(config: Config, data: Data, choices: Choices, notice: Callable[[
         raise Refused("optim.lr=auto follows one loss, and optim.phases has several. Give a rate.")
     if choices.replicas > 1 and choices.strategy == "fsdp":
         raise Refused("optim.lr=auto trains a whole model on one replica, which fsdp is meant to avoid. Give a rate.")
-    at_lowest = with_values(replace(config, callbacks=None), {"optim.lr": _LOWEST})
+    constant = ScheduleConfig(Component("trainer.optim.schedules.Constant", key="schedule"))
+    at_lowest = with_values(replace(config, callbacks=None, schedule=constant), {"optim.lr": _LOWEST})
     with unaware_of_ranks():
         losses = _losses_by_rate(build(at_lowest, data, Runner(replace(choices, compile=False), Group()), Observer()))
     if not losses:
@@ -71,4 +73,4 @@ def _losses_by_rate(state: TrainState) -> dict[float, float]:
 
 def _epoch_after_epoch(loader: Loader) -> Generator[Step, None, None]:
     for number in range(_STEPS):
-        yield from loader.training_steps(number, workers=0)
+        yield from loader.training_steps(number)

@@ -57,7 +57,7 @@ def start_from_weights(model: nn.Module, config: Config, data: Data, notice: Not
     source = config.model.weights
     assert source
     _check_same_adapters(RunFolder(fetch(source)), config, model)
-    _load_weights(model, fetch(source), data.schema, notice)
+    notice(load_weights(model, source, data.schema))
     is_followed = data.seen and data.seen.earlier_file
     if len(data.splits) > 1 and not is_followed and not _has_same_splits(RunFolder(source), config.data, data):
         notice(f"Which samples {source} was trained on is not known. If any are held out here, the scores flatter it.")
@@ -98,8 +98,9 @@ def _check_same_adapters(run: RunFolder, config: Config, model: nn.Module) -> No
         raise Refused(f"model.weights: {run.path} holds adapters for {pin['name']} as it then was, not for this model.")
 
 
-def _load_weights(model: nn.Module, source: Path, schema: Schema, notice: Notice) -> None:
-    """Load every tensor whose name and shape fit. The head stays new if the classes are not the same."""
+def load_weights(model: nn.Module, source: Path, schema: Schema) -> str:
+    """Load every tensor whose name and shape fit, and say which did. The head stays new if the classes differ."""
+    source = fetch(source)
     saved, earlier = read_weights(source)
     base = base_weights(model)
     # Adapters move a layer's own weights one level down. Weights from before that lack the level.
@@ -126,7 +127,7 @@ def _load_weights(model: nn.Module, source: Path, schema: Schema, notice: Notice
         message += f" New: {abridge(new, 6)}."
     if unused := [name for name in saved if name not in own]:
         message += f" Not in the model: {abridge(unused, 6)}."
-    notice(message)
+    return message
 
 
 def _without_adapter_level(name: str) -> str:
