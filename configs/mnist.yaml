@@ -8,6 +8,8 @@ defaults:
 
 data:
   batch_size: 128
+model:
+  strided_stem: true
 task:
   loss:
     _target_: torch.nn.CrossEntropyLoss

@@ -5,7 +5,10 @@ from trainer.schema import Schema
 
 
 class Cnn(nn.Module):
-    """Blocks of convolution, pooling and batch norm, then one hidden layer."""
+    """Blocks of convolution, pooling and batch norm, then one hidden layer.
+
+    With `strided_stem`, the first convolution is 5x5 and halves the image itself, which is faster than pooling.
+    """
 
     def __init__(
         self,
@@ -14,6 +17,7 @@ class Cnn(nn.Module):
         channels: tuple[int, ...] = (16, 32, 64),
         hidden: int = 128,
         dropout: float = 0.0,
+        strided_stem: bool = False,
     ) -> None:
         super().__init__()
         in_channels, *sizes = schema.input.image_shape()
@@ -22,17 +26,18 @@ class Cnn(nn.Module):
         self.dims = schema.input.dims
         blocks: list[nn.Module] = []
         for out_channels in channels:
-            can_halve = min(sizes) > 1
-            blocks += [
-                nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False),
-                # Pooling comes first, so that the norm and the activation see a quarter of the values.
-                nn.MaxPool2d(2) if can_halve else nn.Identity(),
-                nn.BatchNorm2d(out_channels),
-                nn.ReLU(),
-            ]
+            pooling: nn.Module = nn.Identity()
+            if strided_stem and not blocks:
+                convolution = nn.Conv2d(in_channels, out_channels, 5, stride=2, padding=2, bias=False)
+                sizes = [(size + 1) // 2 for size in sizes]
+            else:
+                convolution = nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False)
+                if min(sizes) > 1:
+                    pooling = nn.MaxPool2d(2)
+                    sizes = [size // 2 for size in sizes]
+            # Pooling comes first, so that the norm and the activation see a quarter of the values.
+            blocks += [convolution, pooling, nn.BatchNorm2d(out_channels), nn.ReLU()]
             in_channels = out_channels
-            if can_halve:
-                sizes = [size // 2 for size in sizes]
         if min(sizes) > 4:  # large images would otherwise need a huge hidden layer
             blocks.append(nn.AdaptiveAvgPool2d(4))
             sizes = [4, 4]
