@@ -22,6 +22,7 @@ from trainer.engine.setup.build_objective import build_and_try
 from trainer.engine.setup.distribute import distribute
 from trainer.engine.setup.monitor import monitor_direction
 from trainer.engine.shortcuts.frozen_features import use_frozen_features
+from trainer.engine.shortcuts.length_groups import group_by_length
 from trainer.engine.state import TrainState, load_part, receive
 from trainer.errors import Refused, abridge
 from trainer.optim.averaging import WeightAverage
@@ -62,6 +63,7 @@ def build(
     with group.sharing_errors(), unaware_of_ranks():
         load_part("model", model, parts)
         load_part("task_tensors", objective.task_tensors, parts)
+        group_by_length(objective)
         loader = use_frozen_features(config, objective, loader, observer)
         if runner.choices.compile:
             objective.compile_training()
