@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Variable
+from torch.autograd import Variable, forward_ad
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
@@ -53,6 +53,11 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 def is_trained_view(tensor: Tensor) -> bool:
     """Whether the tensor has a gradient, and is a view of another."""
     return tensor.requires_grad and tensor._base is not None
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode differentiation, or one of `torch.func`'s transforms, is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_forked_after_cuda_began() -> bool:

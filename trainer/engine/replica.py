@@ -38,7 +38,7 @@ def train(config: Config, choices: Choices, group: Group, observer: Observer) ->
     with runner.tuned(), ExitStack() as held:
         state, folder = _start(config, runner, observer, held)
         if _has_large_products(state):  # the kernels would only add their checks to a small model's steps
-            held.enter_context(fast_cpu_kernels(runner))
+            held.enter_context(fast_cpu_kernels(runner, state.model))
         return _run(state, folder, observer, began)
 
 

@@ -156,9 +156,10 @@ class Predictor:
     @contextmanager
     def tuned(self) -> Iterator[None]:
         """Set the model and the process up for speed, as in training. The model keeps its new layout afterwards."""
-        with self.runner.tuned(), fast_cpu_kernels(self.runner):
+        with self.runner.tuned():
             self.speed_up()
-            yield
+            with fast_cpu_kernels(self.runner, self.model):
+                yield
 
     def speed_up(self) -> None:
         """Give convolutions the faster layout that they have in training, where a blank batch shows that it works."""

@@ -1,9 +1,11 @@
 """Faster CPU kernels for a few of torch's operators, registered with its dispatcher for the length of a run.
 
-They sit below autograd, so gradients of any order, hooks and every kind of module work as they always do. Each takes
-only the shapes and types that it is known to be faster on, and hands the rest to torch's own kernel.
+Gradients of any order, hooks and every kind of module work as they always do. A kernel is called with torch's own
+(`plain`), the dispatcher's `keys`, and the operator's arguments. It takes only the shapes and types that it is known
+to be faster on, and hands the rest to `plain`.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer import torch_internals
+from trainer.engine.shortcuts import convolution_kernels
+from trainer.engine.shortcuts.gru import gru
 from trainer.runner.precision import in_fp32
 from trainer.runner.runner import Runner
 
@@ -26,34 +30,40 @@ Kernel = Callable[..., Any]
 
 
 @contextmanager
-def fast_cpu_kernels(runner: Runner) -> Iterator[None]:
-    kernels: dict[str, Kernel] = {}
-    if runner.device.type == "cpu" and not runner.choices.compile:
-        cpu = torch_internals.cpu_capabilities()
-        # On AMD's processors MKL leaves AVX-512 unused, and oneDNN does not.
-        is_mkl_slow = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f") and torch.backends.mkl.is_available()
-        if runner.choices.precision == "fp32" and is_mkl_slow and torch_internals.has_onednn_linear():
-            kernels |= {"mm": _mm, "addmm": _addmm}
-        if runner.choices.precision == "bf16":
-            kernels["bernoulli_.float"] = _bernoulli
-            if not cpu.get("amx_bf16"):
-                kernels[torch_internals.CPU_ATTENTION_BACKWARD] = _attention_backward
-    with _registered(kernels):
-        yield
-
-
-@contextmanager
-def _registered(kernels: dict[str, Kernel]) -> Iterator[None]:
+def fast_cpu_kernels(runner: Runner, model: nn.Module) -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     try:
-        for name, kernel in kernels.items():
-            # If this torch lacks the operator, its own kernels stay.
-            with suppress(RuntimeError, AttributeError), warnings.catch_warnings(action="ignore"):
-                plain = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
-                library.impl(name, partial(kernel, plain), "CPU", with_keyset=True)
+        if runner.device.type == "cpu" and not runner.choices.compile:
+            for operator, kernel in _kernels_for(model, runner.choices.precision).items():
+                _register(library, operator, kernel, "CPU")
+            _register(library, "gru.input", gru, "AutogradCPU")  # the others sit below autograd
         yield
     finally:
         del library  # which unregisters them
+
+
+def _kernels_for(model: nn.Module, precision: str) -> dict[str, Kernel]:
+    """By operator, those that are faster on this processor."""
+    cpu = torch_internals.cpu_capabilities()
+    kernels: dict[str, Kernel] = {}
+    if cpu.get("avx512_f"):
+        kernels |= convolution_kernels.kernels_for(model, precision)
+        # On AMD's processors MKL leaves AVX-512 unused, and oneDNN does not.
+        is_mkl_slow = "AMD" in cpu.get("cpu_name", "") and torch.backends.mkl.is_available()
+        if precision == "fp32" and is_mkl_slow and torch_internals.has_onednn_linear():
+            kernels |= {"mm": _mm, "addmm": _addmm}
+    if precision == "bf16":
+        kernels["bernoulli_.float"] = _bernoulli
+        if not cpu.get("amx_bf16"):
+            kernels[torch_internals.CPU_ATTENTION_BACKWARD] = _attention_backward
+    return kernels
+
+
+def _register(library: torch.library.Library, operator: str, kernel: Kernel, dispatch_key: str) -> None:
+    # If this torch lacks the operator, its own kernels stay.
+    with suppress(RuntimeError, AttributeError), warnings.catch_warnings(action="ignore"):
+        plain = torch.library.get_kernel(f"aten::{operator}", dispatch_key).call_boxed
+        library.impl(operator, partial(kernel, plain), dispatch_key, with_keyset=True)
 
 
 def _mm(plain: Kernel, keys: Any, left: Tensor, right: Tensor) -> Tensor:
@@ -81,8 +91,13 @@ def _bernoulli(plain: Kernel, keys: Any, mask: Tensor, p: float = 0.5, *, genera
     if generator is not None or mask.numel() < _LEAST_DRAWS or not 0 < p < 1:
         return plain(keys, mask, p, generator=generator)
     # Seeded from torch's generator, so that whatever reseeds or restores that one governs these draws too.
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((mask.numel() + 1) // 2)
-    kept = bits.view(np.uint32)[: mask.numel()] < np.uint32(p * 2**32)
+    draws = np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ()))))
+    # A byte settles nearly every value. Only one that equals the whole part of the threshold needs another draw.
+    octets = draws.bit_generator.random_raw(math.ceil(mask.numel() / 8)).view(np.uint8)[: mask.numel()]
+    whole, fraction = divmod(256 * p, 1)
+    kept = octets < int(whole)
+    ties = np.flatnonzero(octets == int(whole))
+    kept[ties] = draws.random(len(ties)) < fraction
     return mask.copy_(torch.from_numpy(kept.view(np.uint8)).view(mask.shape))
 
 
