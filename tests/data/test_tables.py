@@ -1,26 +1,33 @@
 """Tables, with guarantees F1 to F3 and F5 to F7."""
 
+import csv
 import datetime
 import gzip
 import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from harness import assert_equal_runs
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import HEADER, people, read_csv, write_csv
 from sklearn import metrics as sk
 
+from trainer.data.readers import decoding
+from trainer.data.readers.table import delimited, pieces, plain_numbers
 from trainer.data.readers.table.cells import as_text
+from trainer.data.readers.table.columns import Column, infer
 from trainer.data.readers.table.layout import Format
 from trainer.data.readers.table.shards import Shards
 from trainer.data.readers.table.spellings import READERS
+from trainer.data.readers.table.store import Selection, stores_in_passing
+from trainer.errors import Refused
 
 TABLE = "config=table data.path=t.csv data.target=outcome train.steps=6"
 
@@ -38,6 +45,15 @@ def columns(out):
     """The printed table of columns, as {name: (kind, use)}."""
     lines = out.partition("\ncolumn ")[2].partition("\n\n")[0].splitlines()[1:]
     return {line.split()[0]: tuple(line.split()[1:3]) for line in lines}
+
+
+def all_rows(table):
+    chunks = table.chunks(table.names)
+    return [row for chunk in chunks for row in zip(*(column.to_pylist() for column in chunk), strict=True)]
+
+
+def in_tiny_blocks(size):
+    return mock.patch.multiple(delimited, _FEWEST_BYTES=size, _MOST_BYTES=size)
 
 
 def test_kinds_are_inferred_printed_and_can_be_forced(cli):
@@ -85,11 +101,11 @@ def test_a_table_gives_the_same_run_however_it_was_saved(cli):
     clean = cli.fit("clean", TABLE)
     for index, options in enumerate(SAVED_AS.values()):
         write_csv(f"{index}.csv", rows, **options)
-    write_csv("gaps.csv", [each for row in rows for each in (row, [], [""] * 8)])
+    write_csv("gaps.csv", [line for row in rows for line in (row, [], [""] * 8)])
     write_csv("bare.csv", rows, header=None)
     Path("t.csv.gz").write_bytes(gzip.compress(Path("t.csv").read_bytes()))
     records = [dict(zip(HEADER, row, strict=True)) for row in rows]
-    Path("t.jsonl").write_text("".join(json.dumps(each, default=str) + "\n" for each in records))
+    Path("t.jsonl").write_text("".join(json.dumps(record, default=str) + "\n" for record in records))
     pyarrow.parquet.write_table(pa.Table.from_pylist(records), "t.parquet")
     os.mkdir("parts")
     write_csv("parts/9.csv", rows[:50])
@@ -325,11 +341,10 @@ def test_a_column_name_is_taken_literally(cli):
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), JSON_VALUES), min_size=1, max_size=6).filter(any))
 def test_json_lines_read_as_the_json_module_reads_them(tmp_path_factory, records):
     path = tmp_path_factory.mktemp("json") / "t.jsonl"
-    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     table = Shards.open([path], Format(), ())
-    read = [row for chunk in table.chunks(table.names) for row in zip(*(c.to_pylist() for c in chunk), strict=True)]
-    spelt = [tuple(as_text(each.get(name)).strip() for name in table.names) for each in records]
-    assert read == [row for row in spelt if any(row)]
+    spelt = [tuple(as_text(record.get(name)).strip() for name in table.names) for record in records]
+    assert all_rows(table) == [row for row in spelt if any(row)]
 
 
 def test_a_table_too_large_to_keep_is_read_again_to_the_same_end(cli):
@@ -342,3 +357,74 @@ def test_long_cells_do_not_make_large_chunks(tmp_path):
     write_csv(tmp_path / "t.csv", [[index, "word " * 10_000] for index in range(3_000)], ["y", "text"])
     sizes = [chunk[0].nbytes for chunk in Shards.open([tmp_path / "t.csv"], Format(), ["y"]).chunks(["text"])]
     assert sum(sizes) > 140e6 and max(sizes) < 80e6
+
+
+@given(
+    st.lists(st.tuples(*[st.text('aé,"\n\r', min_size=1, max_size=6).map("x{}x".format)] * 2), min_size=1, max_size=9),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.integers(4, 60),
+)
+def test_a_file_reads_the_same_wherever_its_blocks_are_cut(tmp_path_factory, rows, line_end, encoding, size):
+    path = tmp_path_factory.mktemp("cut") / "t.csv"
+    lines = [f'{index}" nail,"{a}","{b}",{index}' for index, (a, b) in enumerate(map(with_doubled_quotes, rows))]
+    lines = [line if index % 4 == 3 else line.replace('" nail', "") for index, line in enumerate(lines)]
+    path.write_bytes(line_end.join(["größe,a,b,n", *lines]).encode(encoding))
+    with open(path, newline="", encoding=encoding) as file:
+        expected = list(map(tuple, csv.reader(file)))[1:]
+    with in_tiny_blocks(size):
+        assert all_rows(Shards.open([path], Format(separator=",", encoding=encoding), ["a", "b"])) == expected
+
+
+def with_doubled_quotes(cells):
+    return [cell.replace('"', '""') for cell in cells]
+
+
+USUAL_CELLS = [
+    st.integers(-3, 3).map(str),
+    st.sampled_from(["0", "0", "1.234", "12.500"]),
+    st.sampled_from(["0.5", "-1.25", "7", "1e-3", "2E3", "1.234", "3.0"]),
+    st.sampled_from(["1.0", "2.0", "", "NA"]),
+]
+ODD_CELLS = st.sampled_from([*"007 1,5 1,234 $2 ? . -200 -200.0 none inf 1e999 5. +4 0x10 a1 Total".split(), "", " 8 "])
+
+
+@st.composite
+def numeric_columns(draw, rows=24):
+    usual = draw(st.sampled_from([*USUAL_CELLS, None]))
+    cells = draw(st.lists(usual, min_size=rows, max_size=rows)) if usual is not None else list(map(str, range(rows)))
+    for row, cell in draw(st.dictionaries(st.integers(0, rows - 1), ODD_CELLS, max_size=2)).items():
+        cells[row] = cell
+    return cells
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(numeric_columns(), min_size=3, max_size=3),
+    st.sampled_from([{}, {}, {"missing": [-200]}, {"missing": ["A1"]}, {"decimal": "point"}, {"decimal": "comma"}]),
+    st.sampled_from([{}, {"x": Column("x", "number", "comma")}]),
+    st.sampled_from([60, 10_000]),
+    st.sampled_from([0, 1 << 20]),
+)
+def test_plain_numbers_read_as_they_do_without_the_shortcut(tmp_path_factory, cells, keys, known, size, memory):
+    path, names = tmp_path_factory.mktemp("plain") / "t.csv", ["x", "y", "z"]
+    write_csv(path, zip(*cells, strict=True), names, delimiter=";")
+
+    def read():
+        table = Shards.open([path], Format(separator=";", **keys), names, memory)
+        try:
+            found = infer(table, names, known, features=names)
+        except Refused as refusal:
+            return str(refusal)
+        stores = stores_in_passing(Selection(table, found, [])) if "number" in [column.kind for column in found] else ()
+        return found, [(store.arrays["numbers"].tolist(), store.vocabularies) for store in stores]
+
+    with in_tiny_blocks(size), mock.patch.object(pieces, "_MOST_BYTES", 1):
+        quick = read()
+        with mock.patch.object(plain_numbers, "read", return_value={}):
+            np.testing.assert_equal(quick, read())
+
+
+def test_valid_utf8_is_read_as_utf8_however_untidy(tmp_path):
+    (tmp_path / "t.csv").write_text("text\n" + "it\x92s £5, don\x92t ask\n" * 40, encoding="utf-8")
+    assert decoding.is_utf8(decoding.encoding_of(tmp_path / "t.csv"))

@@ -1,7 +1,6 @@
 """Samples of a split as the user gave them: a table's rows, the paths of images, or texts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from trainer.data.encoders.table import TableEncoder
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files, text_files
 from trainer.data.readers.table.cells import as_texts
+from trainer.data.readers.table.reading import survey_like
 from trainer.data.readers.table.shards import list_files
 from trainer.data.readers.table.store import Store, stores_in_passing
 from trainer.data.source import Data, Request
@@ -45,13 +45,13 @@ def originals(trained: Predictor, data: Data, split: str, places: Sequence[int])
 
 def _table_rows(source: Table, paths: list[Path], rows: Rows, encoder: TableEncoder, request: Request) -> pa.Table:
     """Every cell of some rows, which are numbered among those that have a target."""
-    targets = source.survey_like(list_files(paths), encoder.target_columns, encoder.headerless, request)
-    names, wanted = targets.table.names, np.sort(rows)
-    pieces, first = [], 0
-    for store, chunk in zip(stores_in_passing(replace(targets, required=[])), targets.table.chunks(names), strict=True):
+    table = source.open_like(list_files(paths), encoder.target_columns, encoder.headerless, request)
+    table.carried = names = table.names
+    wanted, pieces, first = np.sort(rows), [], 0
+    for store in stores_in_passing(survey_like(table, encoder.target_columns)):
         labelled = np.flatnonzero(np.all([_is_filled(store, name) for name in encoder.target.columns], axis=0))
         chosen = labelled[wanted[(wanted >= first) & (wanted < first + len(labelled))] - first]
-        pieces.append([column.take(chosen) for column in chunk])
+        pieces.append([column.take(chosen) for column in store.carried.values()])
         first += len(labelled)
     columns = [_joined(parts) for parts in zip(*pieces, strict=True)]
     return pa.Table.from_arrays(columns, names=names).take(np.searchsorted(wanted, rows))

@@ -18,6 +18,7 @@ from trainer.schema import Field
 
 _FEWEST_ENTITIES = 20
 _FEWEST_ROWS = 20  # to say that a whole column is too small or empty
+_SHRUNK = 30  # how many times smaller than usual the numbers of such a column are
 _MOST_ROWS = 300_000  # that are searched for repeated entities
 
 
@@ -101,12 +102,7 @@ class Novelty:
         store = vectors.store
         self.rows += len(store)
         for piece in cache.in_pieces(store.arrays["numbers"]):
-            numbers = piece.take(vectors.numeric, axis=1)
-            self.present += np.count_nonzero(~np.isnan(numbers), axis=0)
-            self.nonzero += np.count_nonzero(abs(numbers) > 0, axis=0)
-            self.far += np.count_nonzero((numbers < self.too_low) | (numbers > self.too_high), axis=0)
-            self.low = np.fmin(self.low, np.fmin.reduce(numbers, axis=0))
-            self.high = np.fmax(self.high, np.fmax.reduce(numbers, axis=0))
+            self._add_numbers(piece.take(vectors.numeric, axis=1))
         widths = {feature.name: feature.item + 1 for feature in self.vectorizer.numeric}
         self.longer_lists |= {column.name for column in store.columns if column.width > widths.get(column.name, 1)}
         for column, ranks in zip(self.vectorizer.listed, vectors.ranks, strict=True):
@@ -126,6 +122,16 @@ class Novelty:
         more = [f"{len(remarks) - 5:,} more columns are unlike training."] if len(remarks) > 5 else []
         return remarks[:5] + more
 
+    def _add_numbers(self, numbers: NDArray[np.float64]) -> None:
+        self.present += len(numbers) - np.isnan(numbers).sum(axis=0, dtype=np.int32)
+        low, high = np.fmin.reduce(numbers, axis=0), np.fmax.reduce(numbers, axis=0)
+        self.low, self.high = np.fmin(self.low, low), np.fmax(self.high, high)
+        # The other two counts matter only for the few columns whose range is odd.
+        wide = np.flatnonzero((low < self.too_low) | (high > self.too_high))
+        self.far[wide] += ((numbers[:, wide] < self.too_low[wide]) | (numbers[:, wide] > self.too_high[wide])).sum(0)
+        small = np.flatnonzero(np.fmax(-low, high) < self.usual_size / _SHRUNK)
+        self.nonzero[small] += (abs(numbers[:, small]) > 0).sum(axis=0)
+
     def _add_categories(self, store: Store, name: str, ranks: Rows) -> None:
         self.unseen[name] = self.unseen.get(name, 0) + int((ranks[store.values(name)] < 0).sum())
         if not self.examples.get(name):
@@ -135,7 +141,7 @@ class Novelty:
         if not self.present[index] and self.rows >= _FEWEST_ROWS and not feature.flags_missing:
             return f"{feature.label} is empty here, and never was in training."
         largest = max(abs(self.low[index]), abs(self.high[index]))
-        is_shrunk = self.nonzero[index] >= _FEWEST_ROWS and largest < self.usual_size[index] / 30
+        is_shrunk = self.nonzero[index] >= _FEWEST_ROWS and largest < self.usual_size[index] / _SHRUNK
         if not is_shrunk and self.far[index] <= self.present[index] / 10:
             return None
         return (

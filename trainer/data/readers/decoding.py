@@ -1,5 +1,6 @@
 """Open a text file, gzipped or not, in whatever encoding it was saved."""
 
+import codecs
 import gzip
 import io
 import zlib
@@ -35,12 +36,21 @@ def open_text(path: Path, encoding: str | None, newline: str | None = None) -> I
             yield io.TextIOWrapper(file, "utf-8-sig" if is_utf8(encoding) else encoding, newline=newline)
 
 
+@contextmanager
+def open_utf8(path: Path, encoding: str) -> Iterator[BinaryIO]:
+    """The text as bytes in UTF-8. A file that is in UTF-8 already is not checked, and keeps its byte-order mark."""
+    with reading(path, encoding), open_bytes(path) as file:
+        yield file if is_utf8(encoding) else codecs.EncodedFile(file, "utf-8", encoding)
+
+
 def _detect(file: BinaryIO, path: Path) -> str:
     """The encoding of a sample: the first part of the file that is more than ASCII, up to the end of a line."""
     sample = next((piece for piece in iter(lambda: file.read(1 << 16), b"") if not piece.isascii()), b"")
     if sample:
         sample = sample[:4096] if b"\0" in sample else sample + file.read(_SAMPLE_BYTES) + file.readline()
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0)
+    # The library ranks by how tidy the text looks, but no other encoding is valid UTF-8 by chance.
+    match = next((match for match in matches if match.encoding == "utf_8"), matches.best())
     if match is None:
         raise Refused(f"{path} is not in UTF-8, UTF-16 or Windows-1252. If it is text, set data.encoding.")
     return match.encoding

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +26,7 @@ from trainer.data.readers import files
 from trainer.data.readers.table.cells import as_texts
 from trainer.data.readers.table.columns import NUMERIC, Column
 from trainer.data.readers.table.layout import name_key
-from trainer.data.readers.table.reading import TableKeys
+from trainer.data.readers.table.reading import TableKeys, survey_like
 from trainer.data.readers.table.row_digests import row_digests
 from trainer.data.readers.table.shards import Shards, list_files
 from trainer.data.readers.table.store import Selection, Store, cached_store, stores_in_passing
@@ -116,22 +115,23 @@ class Table(TableKeys, Source):
         self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request
     ) -> Iterator[Inputs]:
         assert isinstance(encoder, TableEncoder)
-        selection = self.survey_like(list_files(paths), encoder.input_columns, encoder.headerless, request)
-        table, names_here = selection.table, set(map(name_key, selection.table.names))
+        table = self.open_like(list_files(paths), encoder.input_columns, encoder.headerless, request)
         for remark in table.notices():
             request.notice(remark)
+        names_here = set(map(name_key, table.names))
         identifiers = [name for name in encoder.identifiers if name_key(name) in names_here]
-        carried = list(dict.fromkeys(table.find(name, "keep") for name in (*identifiers, *request.keep)))
-        carried_chunks = table.chunks(carried) if carried else repeat([])
+        table.carried = list(dict.fromkeys(table.find(name, "keep") for name in (*identifiers, *request.keep)))
         stride = max(1, _VALUES_AT_ONCE // encoder.vectorizer.width)
         novelty = table_checks.Novelty(encoder.vectorizer)
-        for store, cells in zip(stores_in_passing(selection), carried_chunks, strict=False):
+        for store in stores_in_passing(survey_like(table, encoder.input_columns)):
             vectors = Vectors(encoder.vectorizer, store)
             novelty.add(vectors)
-            cells = [as_texts(column) if column.type.num_fields else column for column in cells]
+            carried = {
+                name: as_texts(cells) if cells.type.num_fields else cells for name, cells in store.carried.items()
+            }
             for start in range(0, len(store), stride):
                 inputs = torch.from_numpy(vectors(np.arange(start, min(start + stride, len(store)))))
-                beside = {name: column[start : start + stride] for name, column in zip(carried, cells, strict=True)}
+                beside = {name: cells[start : start + stride] for name, cells in carried.items()}
                 yield Inputs(Batch(inputs, None, len(inputs)), beside)
         for remark in novelty.notices():
             request.notice(remark)

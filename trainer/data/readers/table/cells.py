@@ -1,12 +1,13 @@
-"""A table file of any format as a stream of Arrow columns. What the cells mean is decided elsewhere."""
+"""A table file of any format as a stream of Arrow batches. What the cells mean is decided elsewhere."""
 
 import datetime
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,14 @@ import pyarrow.compute as pc
 from trainer.data.readers.table import number_lists
 from trainer.data.readers.table.layout import Layout
 from trainer.data.readers.table.spellings import without_nulls
+from trainer.data.streams import Stream, pmap
 from trainer.errors import Refused
+from trainer.processes import cores
 
-Chunk = list[pa.Array]  # one array for each column
-CELLS_PER_CHUNK, MOST_BYTES_PER_CHUNK = 500_000, 64 << 20
+T = TypeVar("T")
+U = TypeVar("U")
+CELLS_PER_BATCH = 500_000
+_MOST_THREADS = 4  # each holds some batches in memory
 
 
 class Cells(ABC):
@@ -27,23 +32,20 @@ class Cells(ABC):
     separator: str | None = None
     guessed_encoding: str | None = None
     is_in_memory = False  # then the caller expects a result for each row, even an empty one
-    is_one_chunk = False  # then there is nothing to read ahead
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Every row that is not wholly empty. Text is trimmed, and an empty cell is an empty string."""
-        for chunk in self._chunks():
-            are_text = [pa.types.is_string(column.type) for column in chunk]
-            chunk = [_trimmed(column) if is_text else column for column, is_text in zip(chunk, are_text, strict=True)]
-            chunk = _without_empty_rows(chunk) if all(are_text) and not self.is_in_memory else chunk
-            if len(chunk[0]):
-                yield chunk
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Every row that is not wholly empty. Columns go by position, and text is yet to be `trimmed`."""
+        for batch in self._batches():
+            batch = batch if self.is_in_memory else _without_empty_rows(batch)
+            if len(batch):
+                yield batch
 
     @abstractmethod
     def locate(self, row: int) -> str:
-        """Where a person finds the row with this number among those that `chunks` gives."""
+        """Where a person finds the row with this number among those that `batches` gives."""
 
     @abstractmethod
-    def _chunks(self) -> Iterator[Chunk]: ...
+    def _batches(self) -> Iterator[pa.RecordBatch]: ...
 
 
 class Lines(Cells):
@@ -56,10 +58,10 @@ class Lines(Cells):
     @abstractmethod
     def _numbered_rows(self) -> Iterator[tuple[int, list[str]]]: ...
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def _batches(self) -> Iterator[pa.RecordBatch]:
         return self._transposed(self._numbered_rows())
 
-    def _transposed(self, numbered: Iterable[tuple[int, list[str]]]) -> Iterator[Chunk]:
+    def _transposed(self, numbered: Iterable[tuple[int, list[str]]]) -> Iterator[pa.RecordBatch]:
         width = len(self.layout.names)
 
         def padded(line: int, row: list[str]) -> list[str]:
@@ -71,8 +73,28 @@ class Lines(Cells):
             return [*row[:width], *[""] * (width - len(row))]
 
         rows = (row if len(row) == width else padded(line, row) for line, row in numbered)
-        while group := list(islice(rows, max(100, CELLS_PER_CHUNK // width))):
-            yield [pa.array(column, pa.string()) for column in zip(*group, strict=True)]
+        while group := list(islice(rows, max(100, CELLS_PER_BATCH // width))):
+            yield as_batch([pa.array(column, pa.string()) for column in zip(*group, strict=True)])
+
+
+def as_batch(columns: Sequence[pa.Array]) -> pa.RecordBatch:
+    """The columns have no names, so that batches from shards that spell them differently can be joined."""
+    return pa.RecordBatch.from_arrays(columns, [""] * len(columns))
+
+
+def in_parallel(function: Callable[[T], U], items: Stream[T]) -> Iterator[U]:
+    """`map` on a few threads, unless there is only one item."""
+    with closing(items):
+        first = list(islice(items, 2))
+        threads = min(cores(), _MOST_THREADS) if len(first) > 1 else 0
+        yield from pmap(function, put_back(first, items), threads, ahead=threads)
+
+
+def put_back(first: list[T], rest: Iterator[T]) -> Iterator[T]:
+    """Like `chain`, but it empties `first` as it goes, which frees their memory."""
+    while first:
+        yield first.pop(0)
+    yield from rest
 
 
 def as_text(value: Any) -> str:
@@ -85,11 +107,14 @@ def as_text(value: Any) -> str:
     return "" if value is None else json.dumps(value, default=str, ensure_ascii=False)
 
 
+def is_number_type(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
+
+
 def number_date_or_text(column: pa.Array) -> pa.Array:
     """A typed column as the readers take it: numbers, lists of them and timestamps as they are, the rest as text."""
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-    if is_number or pa.types.is_timestamp(column.type) or number_lists.is_typed(column):
+    if is_number_type(column.type) or pa.types.is_timestamp(column.type) or number_lists.is_typed(column):
         return column
     return as_texts(column)
 
@@ -102,17 +127,22 @@ def as_texts(column: pa.Array) -> pa.Array:
         return pa.array(map(as_text, column.to_pylist()), pa.string())
 
 
-def _trimmed(text: pa.Array) -> pa.Array:
-    """The cells without white space at their ends. Most columns have none at all, which their bytes show quickly."""
-    content = np.frombuffer(text.buffers()[2] or b"", np.int8)  # all but ASCII is then negative
-    has_no_space = content.min(initial=127) > ord(" ")
-    return without_nulls(text if has_no_space else pc.utf8_trim_whitespace(text))
+def trimmed(column: pa.Array) -> pa.Array:
+    """Text without white space at its ends, and with an empty string where it is missing. Other types are kept."""
+    if not pa.types.is_string(column.type):
+        return column
+    # Most columns have no space at all, which their bytes show quickly. As int8, all but ASCII is negative.
+    has_no_space = np.frombuffer(column.buffers()[2] or b"", np.int8).min(initial=127) > ord(" ")
+    return without_nulls(column if has_no_space else pc.utf8_trim_whitespace(column))
 
 
-def _without_empty_rows(chunk: Chunk) -> Chunk:
-    is_filled = np.zeros(len(chunk[0]), bool)
-    for column in chunk:
-        is_filled |= pc.binary_length(column).to_numpy() > 0
+def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A batch with a typed column keeps all of its rows."""
+    is_filled = np.zeros(len(batch), bool)
+    for column in map(batch.column, range(batch.num_columns)):
+        if not pa.types.is_string(column.type):
+            return batch
+        is_filled |= pc.binary_length(trimmed(column)).to_numpy() > 0
         if is_filled.all():
-            return chunk
-    return [column.filter(is_filled) for column in chunk]
+            return batch
+    return batch.filter(is_filled)

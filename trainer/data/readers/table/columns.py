@@ -1,14 +1,16 @@
 """What each column of a table is: a number, category, boolean, date, list of numbers, free text or identifier."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from trainer.data.readers.table.cells import as_texts
 from trainer.data.readers.table.distinct import Distinct
 from trainer.data.readers.table.layout import MAX_COLUMNS, Format
+from trainer.data.readers.table.pieces import Piece
 from trainer.data.readers.table.shards import Shards
 from trainer.data.readers.table.spellings import DIGIT_DATES, READERS
 from trainer.data.readers.table.survey import RIVALS, Lists, Reading, Survey
@@ -61,16 +63,19 @@ def infer(
     Units and codes are looked for in `features` and `targets`, and dates in whole numbers in `features` alone.
     """
     roles = dict.fromkeys(features, "feature") | dict.fromkeys(targets, "target")
-    surveys = {name: _survey_for(name, known.get(name), roles.get(name), table.options) for name in names}
-    rows = 0
-    for chunks in table.distinct_chunks(names):
-        for survey, chunk in zip(surveys.values(), chunks, strict=True):
-            survey.add(chunk)
-        rows += len(chunks[0].places)
-        progress(rows)
-    if not rows:
-        raise Refused(f"{table.shards[0].path} has no rows.")
-    _refuse_a_row_of_totals(table, chunks[0], rows)
+
+    def new_surveys(names: Iterable[str]) -> dict[str, Survey]:
+        return {name: _survey_for(name, known.get(name), roles.get(name), table.options) for name in names}
+
+    surveys = new_surveys(names)
+    may_be_plain = {name for name, survey in surveys.items() if survey.takes_plain_numbers}
+    rows, last_piece = _fill(surveys, table, may_be_plain, progress)
+    if first_column := last_piece.distinct.get(names[0]):
+        _refuse_a_row_of_totals(table, first_column, rows)
+    # These held plain numbers in some pieces only, so they are read again as text.
+    if unfinished := new_surveys(name for name, survey in surveys.items() if survey.rows < rows):
+        _fill(unfinished, table, (), progress)
+        surveys |= unfinished
     fitting = {
         name: [reader for reader, reading in survey.readings.items() if not reading.bad]
         for name, survey in surveys.items()
@@ -92,9 +97,26 @@ def _words_of(name: str) -> str:
     return spaced.lower().strip()
 
 
-def _refuse_a_row_of_totals(table: Shards, last_chunk: Distinct, rows: int) -> None:
-    places = last_chunk.places
-    last_two = Distinct(last_chunk.values.take(places[-2:]), places[-2:], ()).text().to_pylist()
+def _fill(
+    surveys: Mapping[str, Survey], table: Shards, may_be_plain: Collection[str], progress: Callable[[int], None]
+) -> tuple[int, Piece]:
+    """Give the surveys the table's rows. Returns how many there are, and the last piece of them."""
+    rows = 0
+    for piece in table.pieces(list(surveys), may_be_plain):
+        for name, numbers in piece.plain.items():
+            surveys[name].add_plain(numbers)
+        for name, chunk in piece.distinct.items():
+            surveys[name].add(chunk)
+        rows += piece.rows
+        progress(rows)
+    if not rows:
+        raise Refused(f"{table.shards[0].path} has no rows.")
+    return rows, piece
+
+
+def _refuse_a_row_of_totals(table: Shards, last_rows: Distinct, rows: int) -> None:
+    places = last_rows.places
+    last_two = as_texts(last_rows.values.take(places[-2:])).to_pylist()
     if [bool(_TOTAL.fullmatch(cell)) for cell in last_two] == [False, True] and (places == places[-1]).sum() == 1:
         raise Refused(f"{table.locate(rows - 1)} begins with {last_two[1]!r}, so it sums up the others. Remove it.")
 

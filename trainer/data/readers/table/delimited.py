@@ -1,5 +1,6 @@
 """CSV and its relatives, as cells."""
 
+import codecs
 import csv
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -7,19 +8,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from trainer.data.readers import decoding
 from trainer.data.readers.files import TABLE_SUFFIXES
-from trainer.data.readers.table.cells import MOST_BYTES_PER_CHUNK, Cells, Chunk, Lines
+from trainer.data.readers.table.cells import Cells, Lines, in_parallel
 from trainer.data.readers.table.layout import SAMPLE_ROWS, Format, find_layout, find_separator, name_key
+from trainer.data.streams import Stream
 from trainer.errors import Refused
 
 _SPELT_OUT = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _FENCES = (["```"], ["~~~"])  # which close a table that was copied from Markdown
-_FEWEST_ROWS = 5_000  # in a chunk
+# Arrow has a fixed cost for each column of each block, so a wide table gets larger blocks.
+_BYTES_PER_COLUMN, _FEWEST_BYTES, _MOST_BYTES = 4 << 10, 2 << 20, 16 << 20
 _FEWEST_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 50, 500_000  # of a wide table, fewer rows tell as much
 
 
@@ -49,37 +52,46 @@ class Delimited(Lines):
             self.layout = find_layout(path, [row for _, row in rows], options.header, options.names, sought)
             self.above = lines[: rows[self.layout.skipped][0] - 1] if self.layout.skipped < len(rows) else lines
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def _batches(self) -> Iterator[pa.RecordBatch]:
         """Arrow is ten times faster, but takes only rows of one width. Python's reader goes on where it gives up."""
-        done, block_size = 0, min(max(2 << 20, len(self.layout.names) << 12), 16 << 20)
+        done = 0
         if self.separator.isascii() and not self.has_padded_quotes:
             with suppress(pa.ArrowInvalid):
-                for batch in _tall(self._arrow_batches(block_size), block_size):
-                    done += len(batch)
-                    yield batch.columns
+                for table in in_parallel(self._parsed_by_arrow, self._blocks()):
+                    done += len(table)
+                    yield from table.to_batches()
                 return
         yield from self._transposed(islice(((line, row) for line, row in self._numbered_rows() if row), done, None))
 
-    def _arrow_batches(self, block_size: int) -> Iterator[pa.RecordBatch]:
-        names = [str(index) for index in range(len(self.layout.names))]
-        reading = pa.csv.ReadOptions(
-            column_names=names,
-            skip_rows=len(self.above),
-            encoding="utf8" if decoding.is_utf8(self.encoding) else self.encoding,
-            block_size=block_size,
-        )
+    def _blocks(self) -> Stream[memoryview]:
+        """The data in UTF-8, cut where rows end."""
+        size = min(max(_FEWEST_BYTES, _BYTES_PER_COLUMN * len(self.layout.names)), _MOST_BYTES)
+        above = len("".join(self.above).encode())
+        with decoding.open_utf8(self.path, self.encoding) as file:
+            block = file.read(above + size).removeprefix(codecs.BOM_UTF8)[above:]
+            while more := file.read(size):
+                if end := _end_of_last_row(block, has_quoting=self.quoting == csv.QUOTE_MINIMAL):
+                    yield memoryview(block)[:end]
+                block = block[end:] + more
+            if block:
+                yield memoryview(block)
+
+    def _parsed_by_arrow(self, block: memoryview) -> pa.Table:
+        unnamed = [""] * len(self.layout.names)
         quote = '"' if self.quoting == csv.QUOTE_MINIMAL else False
-        parsing = pa.csv.ParseOptions(delimiter=self.separator, quote_char=quote, newlines_in_values=True)
-        as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-        with (
-            decoding.reading(self.path, self.encoding),
-            pa.csv.open_csv(pa.input_stream(self.path), reading, parsing, as_text) as batches,
-        ):
-            for batch in batches:
-                # Arrow lets a quote that is never closed swallow the rows after it, so those go to the strict reader.
-                if pc.match_substring(batch.column(len(names) - 1), "\n").true_count:
-                    raise pa.ArrowInvalid
-                yield batch
+        is_ascii = np.frombuffer(block, np.uint8).max() < 128
+        table = pa.csv.read_csv(
+            pa.py_buffer(block),
+            pa.csv.ReadOptions(column_names=unnamed, block_size=len(block), use_threads=False),
+            pa.csv.ParseOptions(delimiter=self.separator, quote_char=quote, newlines_in_values=True),
+            pa.csv.ConvertOptions(column_types={"": pa.string()}, null_values=[], check_utf8=not is_ascii),
+        )
+        # Arrow lets a quote that is never closed swallow the rows after it, so those go to the strict reader.
+        last_column = table.column(len(unnamed) - 1).combine_chunks()
+        content = np.frombuffer(last_column.buffers()[2] or b"", np.uint8)
+        if (content == ord("\n")).any() or (content == ord("\r")).any():
+            raise pa.ArrowInvalid
+        return table
 
     def _numbered_rows(self) -> Iterator[tuple[int, list[str]]]:
         rows = islice(self._all_rows(), self.layout.skipped, None)
@@ -112,18 +124,29 @@ class Delimited(Lines):
 
     def _quotes_pair_up(self) -> bool:
         with decoding.open_text(self.path, self.encoding, newline="") as file:
+            quoted = (line for line in file if '"' in line)
             try:
-                return all(True for _ in csv.reader(file, delimiter=self.separator, strict=True))
+                return all(True for _ in csv.reader(quoted, delimiter=self.separator, strict=True))
             except csv.Error:
                 return False
 
 
-def _tall(batches: Iterator[pa.RecordBatch], block_size: int) -> Iterator[pa.RecordBatch]:
-    """Joined where a wide table has few rows in each, since each column of each has its fixed cost."""
-    for first in batches:
-        by_rows, by_bytes = _FEWEST_ROWS // max(1, len(first)), MOST_BYTES_PER_CHUNK // block_size
-        more = list(islice(batches, min(by_rows, by_bytes)))
-        yield pa.concat_batches([first, *more]) if more else first
+def _end_of_last_row(block: bytes, has_quoting: bool) -> int:
+    """Just past the last line break that is not within quotes; 0 if there is no line break.
+
+    A stray quote misleads the count. If a cell is then cut in two, Arrow refuses the block.
+    """
+    line_break = b"\n" if b"\n" in block else b"\r"
+    end = block.rfind(line_break) + 1
+    if not (has_quoting and b'"' in block):
+        return end
+    content = np.frombuffer(block, np.uint8, end)
+    is_quote = content == ord('"')
+    if np.count_nonzero(is_quote) % 2 == 0:
+        return end
+    breaks = np.flatnonzero(content == ord(line_break))
+    outside = breaks[np.flatnonzero(is_quote).searchsorted(breaks) % 2 == 0]
+    return int(outside[-1]) + 1 if len(outside) else end
 
 
 def _noted(file: TextIO, taken: list[str]) -> Iterator[str]:

@@ -1,8 +1,7 @@
-"""A chunk of a column as its distinct values, so that each is read once however often it comes."""
+"""Some rows of a column as their distinct values, so that each is read once however often it comes."""
 
 import functools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,8 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data.readers.table import number_lists, spellings, units
-from trainer.data.readers.table.cells import as_text, as_texts
-from trainer.data.readers.table.spellings import READERS, Values
+from trainer.data.readers.table.cells import as_text, as_texts, is_number_type
+from trainer.data.readers.table.spellings import READERS, Missing, Values
 
 _FRACTION = re.compile(r"-?\d+\.\d{3,}(e-?\d+)?")
 
@@ -21,11 +20,11 @@ _FRACTION = re.compile(r"-?\d+\.\d{3,}(e-?\d+)?")
 class Distinct:
     values: pa.Array
     places: NDArray[np.integer]  # of each row among the values
-    declared_missing: Sequence[float | str]
+    declared_missing: Missing
     _read: dict[tuple[str, str | None], tuple[Values, NDArray[np.bool_]]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, column: pa.Array, missing: Sequence[float | str]) -> "Distinct":
+    def of(cls, column: pa.Array, missing: Missing) -> "Distinct":
         # These seldom repeat, and are read faster than they are looked up.
         if number_lists.is_typed(column) or _FRACTION.fullmatch(str(column[0])):
             return cls(column, _counting(len(column)), missing)
@@ -42,11 +41,7 @@ class Distinct:
 
     def text(self) -> pa.Array:
         """With `data.missing` made empty."""
-        text = as_texts(self.values)
-        if not self.declared_missing:
-            return text
-        words = pa.array([as_text(value).lower() for value in self.declared_missing])
-        return pc.if_else(pc.is_in(pc.utf8_lower(text), words), "", text)
+        return spellings.blanked(as_texts(self.values), list(map(as_text, self.declared_missing)))
 
     def lists(self) -> tuple[pa.Array, NDArray[np.bool_]]:
         """Each distinct value as a list of numbers, and which of them are not one."""
@@ -57,9 +52,8 @@ class Distinct:
         is_number = READERS[reader][0] == "number"
         if (reader, unit) not in self._read:
             values, bad = self._as_stored(reader) or self._as_spelt(reader, unit if is_number else None)
-            if is_number and self.declared_missing:
-                numbers = [value for value in self.declared_missing if not isinstance(value, str)]
-                values[np.isin(values, numbers)] = np.nan
+            if is_number:
+                values = spellings.without_declared(values, self.declared_missing)
             self._read[reader, unit] = values, bad
         return self._read[reader, unit]
 
@@ -68,11 +62,11 @@ class Distinct:
         kind = self.values.type
         if pa.types.is_timestamp(kind) and reader in ("dmy", "mdy"):
             values = spellings.seconds(self.values)
-        elif (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and READERS[reader][0] == "number":
-            values = spellings.floats(self.values)
+        elif is_number_type(kind) and READERS[reader][0] == "number":
+            values = spellings.finite_floats(self.values)
         else:
             return None
-        return np.where(np.isfinite(values), values, np.nan), np.zeros(len(values), bool)
+        return values, np.zeros(len(values), bool)
 
     def _as_spelt(self, reader: str, unit: str | None) -> tuple[Values, NDArray[np.bool_]]:
         text, read = self.text(), READERS[reader][1]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from trainer.data.readers.table.cells import CELLS_PER_CHUNK, Cells, Chunk, number_date_or_text
+from trainer.data.readers.table.cells import CELLS_PER_BATCH, Cells, as_batch, is_number_type, number_date_or_text
 from trainer.data.readers.table.layout import Layout, name_key
 
 
@@ -15,8 +15,7 @@ class InMemory(Cells):
     def __init__(self, table: pa.Table) -> None:
         self.path = Path("the table")  # as messages call it
         self.layout = Layout.named(self.path, table.column_names)
-        self.table, self.rows_per_chunk = table, max(1_000, CELLS_PER_CHUNK // table.num_columns)
-        self.is_one_chunk = len(table) <= self.rows_per_chunk
+        self.table = table
         self.types = dict(zip(map(name_key, self.layout.names), table.schema.types, strict=True))
 
     def stores_as(self, name: str, kind: str) -> bool:
@@ -24,12 +23,13 @@ class InMemory(Cells):
         found = self.types.get(name_key(name), pa.string())
         if kind == "date":
             return pa.types.is_timestamp(found)
-        return kind != "list" and (pa.types.is_integer(found) or pa.types.is_floating(found))
+        return kind != "list" and is_number_type(found)
 
     def locate(self, row: int) -> str:
         return f"Row {row + 1}"
 
-    def _chunks(self) -> Iterator[Chunk]:
-        for start in range(0, len(self.table), self.rows_per_chunk):
-            rows = self.table.slice(start, self.rows_per_chunk)
-            yield [number_date_or_text(column.combine_chunks()) for column in rows.columns]
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        at_once = max(1_000, CELLS_PER_BATCH // self.table.num_columns)
+        for start in range(0, len(self.table), at_once):
+            rows = self.table.slice(start, at_once)
+            yield as_batch([number_date_or_text(column.combine_chunks()) for column in rows.columns])

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from trainer.data.readers import decoding
-from trainer.data.readers.table.cells import Chunk, Lines, as_text
+from trainer.data.readers.table.cells import Lines, as_batch, as_text
 from trainer.data.readers.table.layout import Format, Layout
 from trainer.errors import Refused
 
@@ -30,12 +30,12 @@ class JsonLines(Lines):
             self.keys |= dict.fromkeys(found)
         self.layout = Layout.named(path, list(self.keys))
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def _batches(self) -> Iterator[pa.RecordBatch]:
         """Arrow is ten times faster, but takes only keys that keep to one type."""
         for block in self._blocks():
             if table := _parsed_by_arrow(block):
                 texts = dict(zip(table.column_names, map(_as_texts, table.columns), strict=True))
-                yield [texts.get(key, pa.nulls(len(table), pa.string())) for key in self.keys]
+                yield as_batch([texts.get(key, pa.nulls(len(table), pa.string())) for key in self.keys])
             else:
                 yield from self._transposed(self._rows(block))
 

@@ -64,10 +64,11 @@ class Listing:
     def _labels(self, name: str) -> tuple[np.ndarray, Any]:
         """The label of each row, and which rows have one."""
         (column,) = infer(self.table, [name], {})
-        chunks = [chunk for (chunk,) in self.table.distinct_chunks([name])]
         if column.reader in ("point", "comma", "either"):
-            values = np.concatenate([chunk.read(column.reader)[0][chunk.places] for chunk in chunks])
+            pieces = self.table.pieces([name], [name] if column.reader == "point" else [])
+            values = np.concatenate([piece.values(name, column.reader) for piece in pieces])
             return values, ~np.isnan(values)
+        chunks = (piece.distinct[name] for piece in self.table.pieces([name]))
         values = np.concatenate([np.array(chunk.text().to_pylist())[chunk.places] for chunk in chunks])
         return values, values != ""
 

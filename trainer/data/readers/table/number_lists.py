@@ -48,6 +48,5 @@ def lengths(lists: pa.Array) -> NDArray[np.int64]:
 def as_matrix(lists: pa.Array, width: int) -> Values:
     """A row for each list, with NaN past its end."""
     matrix = np.full((len(lists), width), np.nan)
-    items = spellings.floats(lists.flatten())
-    matrix[np.arange(width) < lengths(lists)[:, None]] = np.where(np.isfinite(items), items, np.nan)
+    matrix[np.arange(width) < lengths(lists)[:, None]] = spellings.finite_floats(lists.flatten())
     return matrix

@@ -53,16 +53,13 @@ class TableKeys(Format):
         columns = infer(table, [*names, *watched], forced, progress, features, own_targets)
         return Selection(table, columns, targets, {"headerless": _headerless(table, targets), "watched": watched})
 
-    def survey_like(
+    def open_like(
         self, paths: Sequence[Path], known: Sequence[Column], headerless: Headerless | None, request: Request
-    ) -> Selection:
-        """Another file, whose columns must be of the kinds that training found, however it spells them."""
-        by_name = {column.name: column for column in known}
+    ) -> Shards:
+        """Another file that should have these columns of the training file."""
         if headerless:
-            table = self._open_by_position(paths, headerless, request)
-        else:
-            table = Shards.open(paths, self, list(by_name), request.memory_limit)
-        return Selection(table, infer(table, list(by_name), by_name), required=[])
+            return self._open_by_position(paths, headerless, request)
+        return Shards.open(paths, self, [column.name for column in known], request.memory_limit)
 
     def store_like(
         self,
@@ -73,7 +70,7 @@ class TableKeys(Format):
         request: Request,
     ) -> Store:
         def select() -> Selection:
-            return replace(self.survey_like(paths, known, headerless, request), required=list(required))
+            return survey_like(self.open_like(paths, known, headerless, request), known, required)
 
         return cached_store(paths, [asdict(self), known], request, select)
 
@@ -90,6 +87,12 @@ class TableKeys(Format):
             fitting = {len(inputs): inputs, len(names): names}.get(len(shard.layout.names), shard.layout.names)
             shard.layout = replace(shard.layout, names=fitting)
         return table
+
+
+def survey_like(table: Shards, known: Sequence[Column], required: Sequence[str] = ()) -> Selection:
+    """Columns that must be of the kinds that training found, however this table spells them."""
+    by_name = {column.name: column for column in known}
+    return Selection(table, infer(table, list(by_name), by_name), list(required))
 
 
 def _headerless(table: Shards, targets: Sequence[str]) -> dict[str, Any] | None:

@@ -2,20 +2,20 @@
 
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from trainer.data.readers import decoding, files
-from trainer.data.readers.table.cells import Cells, Chunk
+from trainer.data.readers.table.cells import Cells, trimmed
 from trainer.data.readers.table.delimited import Delimited
-from trainer.data.readers.table.distinct import Distinct
 from trainer.data.readers.table.layout import Format, name_key
-from trainer.data.streams import prefetch
+from trainer.data.readers.table.pieces import Piece, read_pieces
+from trainer.data.streams import Stream
 from trainer.errors import Refused, abridge, suggest
 
-_MOST_KEPT_BYTES, _SMALL_CHUNK_BYTES = 400 << 20, 1 << 20
+_MOST_KEPT_BYTES = 400 << 20
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*{\s*"[^"]*"\s*:')
 
 
@@ -24,8 +24,9 @@ class Shards:
         """With `memory` to spare, a second pass need not read."""
         self.shards = shards
         self.options = options
+        self.carried: Sequence[str] = ()  # columns that each piece also has as they were written
         self._room = min(memory // 2, _MOST_KEPT_BYTES)
-        self._kept: deque[dict[str, Distinct]] = deque()
+        self._kept: deque[Piece] = deque()
 
     @classmethod
     def open(cls, paths: Sequence[Path], options: Format, sought: Sequence[int | str], memory: int = 0) -> "Shards":
@@ -51,45 +52,30 @@ class Shards:
             hint += " It seems to have no header: give a position, data.names or data.header=true."
         raise Refused(f"{key}: {first.path} has no column {wanted!r}. {hint}")
 
-    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        """Whichever columns are asked for, the rows are cut at the same places."""
-        waiting: list[Chunk] = []
-        waiting_types: dict[str, pa.DataType] = {}
-        size = 0
-        for shard in self.shards:
-            places = _places(shard, names)
-            for chunk in shard.chunks():
-                types = {name: column.type for name, column in zip(shard.layout.names, chunk, strict=True)}
-                # Small shards are joined, since each column of each chunk has its fixed cost.
-                if waiting and (types != waiting_types or size > _SMALL_CHUNK_BYTES):
-                    yield _joined(waiting)
-                    waiting, size = [], 0
-                waiting.append([chunk[place] for place in places])
-                waiting_types, size = types, size + sum(column.get_total_buffer_size() for column in chunk)
-        if waiting:
-            yield _joined(waiting)
+    def chunks(self, names: Sequence[str]) -> Iterator[list[pa.Array]]:
+        """The cells of these columns, some rows at a time."""
+        for batch in self._batches(names):
+            yield list(map(trimmed, batch.columns))
 
-    def distinct_chunks(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
-        """From memory if the pass before could keep them, letting each go as it is used; else from the files."""
-        kept, self._kept = self._kept, deque()
-        if not (kept and kept[0].keys() >= set(names)):
-            yield from self._read_and_keep(names)
+    def pieces(self, names: Sequence[str], may_be_plain: Collection[str] = ()) -> Iterator[Piece]:
+        """These columns, of which some `may_be_plain` numbers.
+
+        The first pass keeps its pieces if there is room. A later one takes them, letting each go as it is used.
+        """
+        if self._kept and all(piece.holds(names, may_be_plain) for piece in self._kept):
+            while self._kept:
+                yield self._kept.popleft()
             return
-        while kept:
-            chunk = kept.popleft()
-            yield [chunk[name] for name in names]
-
-    def _read_and_keep(self, names: Sequence[str]) -> Iterator[list[Distinct]]:
-        kept: deque[dict[str, Distinct]] = deque()
-        missing = self.options.missing or ()
-        room, self._room = self._room, 0  # no pass follows the second
-        chunks = ([Distinct.of(column, missing) for column in chunk] for chunk in self.chunks(names))
-        for columns in chunks if self.shards[0].is_one_chunk else prefetch(chunks):
-            yield columns
-            kept.append(dict(zip(names, columns, strict=True)))
-            if (room := room - sum(column.nbytes for column in columns)) < 0:
+        kept: deque[Piece] = deque()
+        room, self._room = self._room, 0
+        batches = self._batches([*names, *self.carried])
+        for piece in read_pieces(batches, names, may_be_plain, self.carried, self.options.missing or ()):
+            yield piece
+            kept.append(piece)
+            room -= piece.nbytes  # only now, since it has grown by what was read from it
+            if room < 0:
                 kept.clear()
-        self._kept = kept
+        self._kept = kept or self._kept
 
     def notices(self) -> list[str]:
         """What was decided about the files that the user should know."""
@@ -100,10 +86,16 @@ class Shards:
 
     def locate(self, row: int) -> str:
         for shard in self.shards[:-1]:
-            if row < (size := sum(len(chunk[0]) for chunk in shard.chunks())):
+            if row < (size := sum(map(len, shard.batches()))):
                 return shard.locate(row)
             row -= size
         return self.shards[-1].locate(row)
+
+    def _batches(self, names: Sequence[str]) -> Stream[pa.RecordBatch]:
+        for shard in self.shards:
+            places = _places(shard, names)
+            for batch in shard.batches():
+                yield batch.select(places)
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
@@ -139,7 +131,3 @@ def _places(shard: Cells, names: Sequence[str]) -> list[int]:
     if lacking := [name for name in names if name_key(name) not in places]:
         raise Refused(f"{shard.path} lacks the columns {abridge(lacking)}. It has {abridge(shard.layout.names)}.")
     return [places[name_key(name)] for name in names]
-
-
-def _joined(chunks: Iterable[Chunk]) -> Chunk:
-    return [parts[0] if len(parts) == 1 else pa.concat_arrays(parts) for parts in zip(*chunks, strict=True)]

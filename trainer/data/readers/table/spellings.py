@@ -1,7 +1,8 @@
 """Numbers, dates and words, however people spell them. Each reader takes an Arrow array of text."""
 
+import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Values = NDArray[np.float64]  # NaN where the text does not read that way
+Missing = Sequence[float | str]  # the values that `data.missing` declares
 
 _MISSING = (
     r"(?i)^(|n/?a|n\.a\.?|<na>|nan|nat|null|none|nil|missing|[+-]?inf(inity)?|[?*.\-–—]+|\\N|#n/a|#[a-z/0]+[!?])$"  # noqa: RUF001
 )
+_PLAIN_NUMBER = re.compile(r"-?[\d.]+([eE][-+]?\d+)?")
+SURELY_A_POINT = r"\.\d\d?$|\.\d{4}|^-?0?\.\d"  # these digits are no group of thousands
 TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
 _MONTHS = pa.array("jan feb mar apr may jun jul aug sep oct nov dec".split())
 _CLOCK = r"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
@@ -33,9 +37,38 @@ def means_missing(text: pa.Array) -> NDArray[np.bool_]:
     return _holds(pc.match_substring_regex(text, _MISSING))
 
 
+def is_missing(cell: str) -> bool:
+    return bool(re.fullmatch(_MISSING, cell))
+
+
+def is_plain_number(cell: str) -> bool:
+    return bool(_PLAIN_NUMBER.fullmatch(cell))
+
+
+def any_match(column: pa.Array, pattern: str) -> bool:
+    """Whether any cell is text that matches. The first few mostly settle it, which spares Arrow's compiling."""
+    if not pa.types.is_string(column.type):
+        return False
+    is_early = any(re.search(pattern, cell, re.ASCII) for cell in column[:8].to_pylist())
+    return is_early or pc.match_substring_regex(column, pattern).true_count > 0
+
+
+def blanked(text: pa.Array, words: Sequence[str]) -> pa.Array:
+    """The text with an empty cell for each of these words, in any letter case."""
+    if not words:
+        return text
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array([word.lower() for word in words])), "", text)
+
+
+def without_declared(values: Values, missing: Missing) -> Values:
+    """The values with NaN for each number that is declared missing."""
+    numbers = [value for value in missing if not isinstance(value, str)]
+    return np.where(np.isin(values, numbers), np.nan, values) if numbers else values
+
+
 def word_key(text: pa.Array) -> pa.Array:
     """Words match whatever their letter case. Single letters do not, since `a` and `A` are often two classes."""
-    if pc.string_is_ascii(text).false_count:
+    if not _is_ascii(text):
         text = pa.array([unicodedata.normalize("NFKC", word) for word in text.to_pylist()], pa.string())
     return pc.if_else(pc.equal(pc.utf8_length(text), 1), text, pc.utf8_lower(text))
 
@@ -44,13 +77,23 @@ def word_keys(words: Iterable[object]) -> list[str]:
     return word_key(pa.array(map(str, words), pa.string())).to_pylist()
 
 
+def word_counts(text: pa.Array) -> NDArray[np.int32]:
+    """Each Chinese character counts as a word."""
+    word = r"\S+" if _is_ascii(text) else r"\p{Han}|[^\s\p{Han}]+"  # which takes far longer to compile
+    return pc.count_substring_regex(text, word).to_numpy()
+
+
 def tokens(text: pa.Array) -> pa.ListArray:
     """Words and signs in lower case. Digits become zeros, so that phone numbers of one shape are one token."""
     apart = r"([^\pL\pN\pM\s]|\p{Han}|\p{Hiragana}|\p{Katakana}|\pN+)"
-    if not pc.string_is_ascii(text).false_count:  # the same, but far quicker to compile
+    if _is_ascii(text):  # the same, but far quicker to compile
         apart = r"([^a-zA-Z\d\s]|\d+)"
     spaced = pc.replace_substring_regex(word_key(text), apart, r" \1 ")
     return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring_regex(spaced, r"\d", "0")))
+
+
+def _is_ascii(text: pa.Array) -> bool:
+    return not pc.string_is_ascii(text).false_count
 
 
 def _number(text: pa.Array, point: str, group: str) -> Values:
@@ -183,6 +226,12 @@ def _part(parts: pa.StructArray, name: str) -> tuple[Values, NDArray[np.bool_]]:
 
 def floats(array: pa.Array) -> Values:
     return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def finite_floats(array: pa.Array) -> Values:
+    """With NaN for infinities."""
+    values = floats(array)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def _holds(condition: pa.Array) -> NDArray[np.bool_]:

@@ -4,7 +4,7 @@ Nothing here is fitted, so one cache entry serves every seed and fold.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,9 @@ from trainer.data.readers.table import number_lists, spellings
 from trainer.data.readers.table.columns import NUMERIC, Column
 from trainer.data.readers.table.distinct import Distinct
 from trainer.data.readers.table.layout import Headerless
+from trainer.data.readers.table.pieces import Piece
 from trainer.data.readers.table.shards import Shards
+from trainer.data.readers.table.spellings import Values
 from trainer.data.readers.table.survey import MAX_DISTINCT
 from trainer.data.source import Request
 from trainer.errors import abridge
@@ -68,6 +70,7 @@ class Store:
     dropped: int = 0  # rows without a target
     notices: Sequence[str] = ()
     roles: Any = None
+    carried: dict[str, pa.Array] = field(default_factory=dict)  # of a piece in passing: the table's `carried` cells
 
     def __post_init__(self) -> None:
         self._places = _places(_of_kinds(self.columns, NUMERIC)) | _places(_of_kinds(self.columns, ("category",)))
@@ -111,13 +114,14 @@ def cached_store(paths: Sequence[Path], options: Any, request: Request, select: 
     def decode(writer: cache.Writer) -> dict[str, Any]:
         selection = select()
         columns = selection.columns
-        vocabularies = {column.name: Vocabulary() for column in _of_kinds(columns, ("category", "text"))}
+        vocabularies = _new_vocabularies(columns)
         dropped = 0
-        for arrays, left_out in _convert(selection, vocabularies):
+        for piece in _pieces(selection):
+            arrays = _convert(piece, selection, vocabularies)
             for name, array in arrays.items():
                 is_span = name.startswith("spans ")
                 writer.append(name, array + writer.length(f"tokens {name[6:]}") if is_span else array)
-            dropped += left_out
+            dropped += piece.rows - len(arrays["numbers"])
             request.progress("Converting rows", writer.length("numbers"), None)
         spelt = {name: vocabulary.spellings for name, vocabulary in vocabularies.items()}
         return {
@@ -137,12 +141,16 @@ def cached_store(paths: Sequence[Path], options: Any, request: Request, select: 
 
 
 def stores_in_passing(selection: Selection) -> Iterator[Store]:
-    """The table a chunk at a time, for one pass that leaves nothing in the cache."""
-    columns = selection.columns
-    vocabularies = {column.name: Vocabulary() for column in _of_kinds(columns, ("category", "text"))}
-    for arrays, _ in _convert(selection, vocabularies):
-        yield Store(columns, arrays, {name: vocabulary.spellings for name, vocabulary in vocabularies.items()})
-        vocabularies.update({name: Vocabulary() for name in vocabularies})
+    """The table a piece at a time, for one pass that leaves nothing in the cache."""
+    for piece in _pieces(selection):
+        vocabularies = _new_vocabularies(selection.columns)
+        arrays = _convert(piece, selection, vocabularies)
+        spelt = {name: vocabulary.spellings for name, vocabulary in vocabularies.items()}
+        yield Store(selection.columns, arrays, spelt, carried=piece.carried)
+
+
+def _new_vocabularies(columns: Sequence[Column]) -> dict[str, Vocabulary]:
+    return {column.name: Vocabulary() for column in _of_kinds(columns, ("category", "text"))}
 
 
 def _of_kinds(columns: Sequence[Column], kinds: Sequence[str]) -> list[Column]:
@@ -154,44 +162,48 @@ def _places(columns: Sequence[Column]) -> dict[str, int]:
     return {column.name: start for column, start in zip(columns, starts, strict=False)}
 
 
-def _convert(selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> Iterator[tuple[Arrays, int]]:
-    """Each chunk's arrays, and how many rows it lost for lack of a required value."""
+def _pieces(selection: Selection) -> Iterator[Piece]:
+    names = [column.name for column in _of_kinds(selection.columns, (*NUMERIC, "category", "text"))]
+    numeric = _of_kinds(selection.columns, NUMERIC)
+    may_be_plain = {column.name for column in numeric if column.reader == "point" and not column.unit}
+    return selection.table.pieces(names, may_be_plain - {column.name for column in _of_kinds(numeric, ["list"])})
+
+
+def _convert(piece: Piece, selection: Selection, vocabularies: Mapping[str, Vocabulary]) -> Arrays:
+    """The arrays of those rows that have every required value."""
     required = set(selection.required)
     numeric, categories, texts = (_of_kinds(selection.columns, kinds) for kinds in (NUMERIC, ["category"], ["text"]))
-    names = [column.name for column in _of_kinds(selection.columns, (*NUMERIC, "category", "text"))]
-    for distinct in selection.table.distinct_chunks(names):
-        chunks, rows = dict(zip(names, distinct, strict=True)), len(distinct[0].places)
-        numbers = np.empty((sum(column.width for column in numeric), rows))
-        codes = np.empty((len(categories), rows), np.int32)
-        kept = np.ones(rows, bool)
-        for column, place in zip(numeric, _places(numeric).values(), strict=True):
-            chunk = chunks[column.name]
-            if column.kind == "list":
-                matrix = number_lists.as_matrix(chunk.lists()[0], column.width)
-                numbers[place : place + column.width] = matrix[chunk.places].T
-            else:
-                numbers[place] = chunk.read(str(column.reader), column.unit)[0][chunk.places]
-            if column.name in required:
-                kept &= ~np.isnan(numbers[place])
-        for coded, column in zip(codes, categories, strict=True):
-            chunk = chunks[column.name]
-            text = _category_text(chunk)
-            coded[:] = vocabularies[column.name].encode(spellings.word_key(text), text)[chunk.places]
-            if column.name in required:
-                kept &= pc.binary_length(text).to_numpy()[chunk.places] > 0
-        arrays: Arrays = {"numbers": _by_rows(numbers, kept), "codes": _by_rows(codes, kept)}
-        for column in texts:
-            spans, tokens = _tokenised(chunks[column.name], vocabularies[column.name])
-            # In this order, since the spans are moved past the tokens that are stored before these.
-            arrays |= {f"spans {column.name}": spans[kept], f"tokens {column.name}": tokens}
-        yield arrays, int((~kept).sum())
+    numbers: list[Values] = []
+    codes: list[NDArray[np.int32]] = []
+    kept = np.ones(piece.rows, bool)
+    for column in numeric:
+        if column.kind == "list":
+            chunk = piece.distinct[column.name]
+            items = list(number_lists.as_matrix(chunk.lists()[0], column.width)[chunk.places].T)
+        else:
+            items = [piece.values(column.name, str(column.reader), column.unit)]
+        numbers += items
+        if column.name in required:
+            kept &= ~np.isnan(items[0])
+    for column in categories:
+        chunk = piece.distinct[column.name]
+        text = _category_text(chunk)
+        codes.append(vocabularies[column.name].encode(spellings.word_key(text), text)[chunk.places])
+        if column.name in required:
+            kept &= pc.binary_length(text).to_numpy()[chunk.places] > 0
+    arrays: Arrays = {"numbers": _by_rows(numbers, np.float64, kept), "codes": _by_rows(codes, np.int32, kept)}
+    for column in texts:
+        spans, tokens = _tokenised(piece.distinct[column.name], vocabularies[column.name])
+        # In this order, since the spans are moved past the tokens that are stored before these.
+        arrays |= {f"spans {column.name}": spans[kept], f"tokens {column.name}": tokens}
+    return arrays
 
 
-def _by_rows(columns: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:
-    """The kept rows of an array that has a row for each column. Transposing in blocks keeps within the CPU's cache."""
-    rows = np.empty(columns.shape[::-1], columns.dtype)
+def _by_rows(columns: Sequence[NDArray[Any]], dtype: type, kept: NDArray[np.bool_]) -> NDArray[Any]:
+    """The kept rows of these columns as one array. Transposing a few at a time keeps within the CPU's cache."""
+    rows: NDArray[Any] = np.empty((len(kept), len(columns)), dtype)
     for start in range(0, len(columns), 64):
-        rows[:, start : start + 64] = columns[start : start + 64].T
+        rows[:, start : start + 64] = np.array(columns[start : start + 64]).T
     return rows if kept.all() else rows[kept]
 
 

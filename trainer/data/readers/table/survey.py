@@ -1,6 +1,5 @@
 """One pass over a column, to learn what it holds. Work is done on each chunk's distinct values."""
 
-import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,14 +9,13 @@ from numpy.typing import NDArray
 
 from trainer.data.readers.table import number_lists, spellings, units
 from trainer.data.readers.table.distinct import Distinct
-from trainer.data.readers.table.spellings import DIGIT_DATES, Values
+from trainer.data.readers.table.plain_numbers import PlainNumbers
+from trainer.data.readers.table.spellings import DIGIT_DATES, SURELY_A_POINT, Values, any_match, is_plain_number
 
 MAX_DISTINCT = 1_000_000
 _DISTINCT_NUMBERS = 100  # enough to tell codes from amounts
 RIVALS = {"point": "comma", "dmy": "mdy"}
 _TELLS_APART = {"comma": "[.,]", "mdy": r"^\D*\d\d?\D"}  # without such a value, a reader agrees with its rival
-_SURELY_A_POINT = r"\.\d\d?$|\.\d{4}|^-?0?\.\d"
-_PLAIN_NUMBER = re.compile(r"-?[\d.]+(e[-+]?\d+)?")
 
 Cell = tuple[int, str]  # a row, and its value
 Results = dict[str, tuple[Values, NDArray[np.bool_]]]  # by reader: the values, and which of them it cannot take
@@ -63,8 +61,32 @@ class Survey:
     rows_counted: int = 0  # when `distinct` was last added to
     counts_rows: bool = True  # the values so far are 0, 1, 2, ... or 1, 2, 3, ...
     has_leading_zeros: bool = False
+    is_plain: bool = False  # it has been given plain numbers, which leave no record of their text
+
+    @property
+    def takes_plain_numbers(self) -> bool:
+        """Whether plain numbers could be nothing else here, such as dates, quantities or identifiers."""
+        return next(iter(self.readings), None) == "point" and not (self.counts_all or self.unit or self.lists)
+
+    def add_plain(self, numbers: PlainNumbers) -> None:
+        """Come to the same readings as `add` would. A survey takes rows by the one method or the other, never both."""
+        if self.rows and not self.is_plain:
+            return
+        reading = self.readings["point"]
+        reading.good += numbers.filled
+        reading.low = min(reading.low, numbers.low)
+        reading.high = max(reading.high, numbers.high)
+        reading.is_whole = reading.is_whole and numbers.is_whole
+        # Numbers without a decimal mark read the same under either.
+        comma_fits = "comma" in self.readings and not numbers.proves_point
+        self.readings = {"point": reading, "comma": reading} if comma_fits else {"point": reading}
+        self.counts_rows = self.counts_rows and reading.low in (0, 1) and self._counts_on(numbers.values)
+        self.rows += len(numbers.values)
+        self.is_plain = True
 
     def add(self, chunk: Distinct) -> None:
+        if self.is_plain:
+            return
         if self.seeks_form:
             self._find_form(chunk)
         if self.lists:
@@ -73,7 +95,8 @@ class Survey:
             self.readings = {}
         else:
             self._add_readings(chunk)
-            self.counts_rows = self.counts_rows and self._counts_on(chunk)
+            may_count = self.counts_rows and "point" in self.readings and self.readings["point"].low in (0, 1)
+            self.counts_rows = may_count and self._counts_on(chunk.read("point", self.unit)[0][chunk.places])
             if self.seeks_codes and not self.has_leading_zeros and self._pads_with_zeros(chunk):
                 self.has_leading_zeros = self.counts_all = True
             self._add_words(chunk)
@@ -85,7 +108,7 @@ class Survey:
     def _find_form(self, chunk: Distinct) -> None:
         if number_lists.may_hold(chunk.values):
             self.lists = Lists()
-        elif pa.types.is_string(chunk.values.type) and not all(map(_is_plain_number, chunk.values[:3].to_pylist())):
+        elif pa.types.is_string(chunk.values.type) and not all(map(is_plain_number, chunk.values[:3].to_pylist())):
             text = chunk.text()[:2_000]
             filled = text.filter(~spellings.means_missing(text))
             if not len(filled):
@@ -124,11 +147,11 @@ class Survey:
         results: Results = {}
         sure = None  # a reader of numbers that takes the whole chunk
         for name in list(self.readings):
-            may_rival = name == "comma" and sure and not _any_match(chunk.values, _SURELY_A_POINT)
+            may_rival = name == "comma" and sure and not any_match(chunk.values, SURELY_A_POINT)
             twin = next((first for first, rival in RIVALS.items() if rival == name and first in results), None)
             if sure and not may_rival:
                 del self.readings[name]
-            elif twin and not _any_match(chunk.values, _TELLS_APART[name]):
+            elif twin and not any_match(chunk.values, _TELLS_APART[name]):
                 results[name] = results[twin]
             elif self.keeps_readers or self._may_fit(name, chunk):
                 results[name] = values, bad = chunk.read(name, self.unit)
@@ -142,22 +165,20 @@ class Survey:
         """A look at a few values saves reading a million numbers as dates."""
         if self.readings[name].good or len(chunk.values) < 30:
             return True
-        if name == "point" and _is_plain_number(str(chunk.values[0])):
+        if name == "point" and is_plain_number(str(chunk.values[0])):
             return True
         spread = np.linspace(0, len(chunk.values) - 1, 20).astype(int)
         _, bad = Distinct(chunk.values.take(spread), spread, chunk.declared_missing).read(name, self.unit)
         return bool(bad.mean() <= 0.7)
 
-    def _counts_on(self, chunk: Distinct) -> bool:
-        if "point" not in self.readings or (first := self.readings["point"].low) not in (0, 1):
-            return False
-        values, _ = chunk.read("point", self.unit)
-        return np.array_equal(values[chunk.places], first + self.rows + np.arange(len(chunk.places)))
+    def _counts_on(self, values: Values) -> bool:
+        """Whether these rows go on counting up from the column's least value."""
+        return np.array_equal(values, self.readings["point"].low + self.rows + np.arange(len(values)))
 
     def _pads_with_zeros(self, chunk: Distinct) -> bool:
         numbers = self.readings.get("point")
         is_dated = any(name in self.readings and not self.readings[name].bad for name in DIGIT_DATES)
-        return bool(numbers and numbers.is_whole) and not is_dated and _any_match(chunk.values, r"^0\d+$")
+        return bool(numbers and numbers.is_whole) and not is_dated and any_match(chunk.values, r"^0\d+$")
 
     def _add_words(self, chunk: Distinct) -> None:
         is_readable = any(reading.good and not reading.bad for reading in self.readings.values())
@@ -171,23 +192,10 @@ class Survey:
         if not is_readable:
             text = chunk.text()
             self.empty += chunk.rows_with(pc.binary_length(text).to_numpy() == 0)
-            words = pc.count_substring_regex(text, r"\p{Han}|[^\s\p{Han}]+").to_numpy()
-            self.words += float(words[chunk.places].sum())
+            self.words += float(spellings.word_counts(text)[chunk.places].sum())
 
     def _first(self, chunk: Distinct, among: NDArray[np.bool_]) -> Cell | None:
         if not among.any():
             return None
         row = int(among[chunk.places].argmax())
         return self.rows + row, str(chunk.values[int(chunk.places[row])])
-
-
-def _is_plain_number(cell: str) -> bool:
-    return bool(_PLAIN_NUMBER.fullmatch(cell))
-
-
-def _any_match(values: pa.Array, pattern: str) -> bool:
-    """The first few values mostly settle it, and Arrow would compile the pattern anew for each column."""
-    if not pa.types.is_string(values.type):
-        return False
-    is_early = any(re.search(pattern, value, re.ASCII) for value in values[:8].to_pylist())
-    return is_early or pc.match_substring_regex(values, pattern).true_count > 0

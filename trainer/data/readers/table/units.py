@@ -31,6 +31,7 @@ def usual_unit(text: pa.Array) -> str | None:
     """The unit of a column, by some of its filled cells: the commonest, if most have it or one that converts to it."""
     sample = text[:: 1 + len(text) // _SAMPLE]
     units = [_unit_key(parts["unit"]) for parts in pc.extract_regex(sample, _QUANTITY).to_pylist() if parts]
+    units = [unit for unit in units if unit not in ("e2", "e3")]  # exponents, as in 5E3
     if not units:
         return None
     counts = Counter(units)
