@@ -211,12 +211,12 @@ def test_phases_that_cannot_be_meant_are_refused(cli, keys, cause):
     ],
 )
 def test_weights_give_the_weighted_mean_under_any_loss(cli, keys, size, is_slow):
-    (x, y), weights = methods.classes().tensors, methods.noise(22).abs()
+    (x, y), weights = methods.classes().tensors, methods.noise(22).abs().round()  # some alike, some zero
     np.savez("weighted.npz", x=x, y=y, w=weights)
     data = "data=arrays data.path=weighted.npz data.weights=w data.val_fraction=0 data.test_fraction=0"
     options = f"model._target_=methods.Net optim=sgd optim.lr=0.1 train.steps={STEPS} {keys}"
     run, model = cli.fit("run", data, options, CUTS[1]), methods.Net()
-    assert ("each sample alone" in cli.jobs[-1].out) == is_slow
+    assert ("each distinct weight" in cli.jobs[-1].out) == is_slow
 
     def loss(output, target):
         return (methods.per_sample(output, target) + size * output.square().mean(1)) @ weights / weights.sum()

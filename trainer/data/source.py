@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 
@@ -22,8 +22,8 @@ T = TypeVar("T")
 TargetKind = Literal["classes", "values", "tokens", "infer", "raw", "unused"]
 
 
-class Replicas(Protocol):
-    """The part of the runner's `Group` that loaders use."""
+class Replicas:
+    """What loaders need of the replicas. This is one alone, and the runner's `Group` builds on it."""
 
     rank: int = 0
     size: int = 1
@@ -32,14 +32,12 @@ class Replicas(Protocol):
         return batch
 
     def broadcast(self, value: Any, source: int | None = None) -> Any:
+        """The leader's value, or that of the rank `source`."""
         return value
 
     def all_gather_object(self, value: Any) -> list[Any]:
+        """Every replica's value, in order of rank."""
         return [value]
-
-
-class Alone(Replicas):
-    """For a pass that each replica makes by itself."""
 
 
 @dataclass(frozen=True)

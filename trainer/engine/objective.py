@@ -27,7 +27,7 @@ class LossTraits:
     evaluation_axes: outputs.Axes | None = None  # the same in eval mode, where a model may return other things
     freezes_other_phases: bool = True  # or else a phase needs the graph through parameters that it does not train
     counts_first: bool = False  # it has several terms, whose counts a step must know before any backward pass
-    ignores_weights: bool = False  # so it is called for one sample at a time
+    ignores_weights: bool = False  # so it is called for each distinct weight
     needs_gradients: bool = False  # in evaluation too, as a gradient penalty does
     findings: dict[str, Any] = field(default_factory=dict)  # the task's own
     total_steps: int | None = None  # of the run, on which a loss may depend
@@ -110,13 +110,14 @@ class Objective(nn.Module):
         return runner.autocast()
 
     def _weighted_loss(self, output: Any, batch: Batch) -> Terms:
-        """For a loss that knows nothing of weights: call it for each sample alone, and weight the results."""
+        """For a loss that knows nothing of weights: call it for the samples of each weight, and weight the results."""
         assert batch.weight is not None and self.traits.output_axes is not None
         weighted: Terms = {}
-        for row, weight in enumerate(batch.weight):
-            sample = batch.rows(row, row + 1)
-            loss = self.task.loss_of_members(outputs.take_row(output, self.traits.output_axes, row), sample)
-            for name, term in as_terms(loss, 1).items():
+        distinct, sizes = batch.weight.unique(return_counts=True)  # in rising order
+        for weight, rows in zip(distinct, batch.weight.argsort(stable=True).split(sizes.tolist()), strict=True):
+            part = outputs.pick_samples(batch, rows)
+            loss = self.task.loss_of_members(outputs.pick(output, self.traits.output_axes, rows), part)
+            for name, term in as_terms(loss, part.size).items():
                 total, count = weighted[name][:2] if name in weighted else (0, 0)
                 weighted[name] = Term(total + weight * term.total, count + weight * term.count)
         return weighted

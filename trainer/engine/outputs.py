@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.data.batch import Batch, map_leaves
 from trainer.torch_internals import tree_flatten, tree_map_only, tree_unflatten
 
 # For each leaf of an output, its axis of samples. None is for what the samples share, such as a learnt temperature.
@@ -46,11 +47,23 @@ def join(parts: Sequence[Any], axes: Axes, sizes: Sequence[int]) -> Any:
     return tree_unflatten(joined, tree_flatten(parts[0])[1])
 
 
-def take_row(output: Any, axes: Axes, row: int) -> Any:
-    """The output for a batch of that one sample."""
+def pick(output: Any, axes: Axes, rows: Tensor) -> Any:
+    """The output for a batch of the samples at these indices."""
     leaves, structure = tree_flatten(output)
-    rows = [leaf if axis is None else leaf.narrow(axis, row, 1) for leaf, axis in zip(leaves, axes, strict=True)]
-    return tree_unflatten(rows, structure)
+    picked = [leaf if axis is None else leaf.index_select(axis, rows) for leaf, axis in zip(leaves, axes, strict=True)]
+    return tree_unflatten(picked, structure)
+
+
+def pick_samples(batch: Batch, rows: Tensor) -> Batch:
+    """A batch of the samples at these indices."""
+
+    def pick_from(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.index_select(0, rows.to(leaf.device))
+        return None if leaf is None else [leaf[row] for row in rows.tolist()]
+
+    inputs, target, *others = map_leaves(pick_from, (batch.input, batch.target, batch.weight, batch.error_scales))
+    return Batch(inputs, target, len(rows), *others)
 
 
 def as_leaves(output: Any) -> Any:

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from trainer.data.batch import concatenate, leaves, map_tensors, shares, take_rows
+from trainer.data.source import Replicas
 from trainer.errors import Refused, TrainerError, portable
 
 
-class Group:
-    rank = 0
-    size = 1
+class Group(Replicas):
     local_rank = 0
     local_size = 1
     leader = 0  # the rank that holds the run's folder and speaks to the user
@@ -37,14 +36,6 @@ class Group:
         """Every replica's nested share, joined in order of rank, on the CPU of each. A share of None is left out."""
         parts = [part for part in self.all_gather_object(map_tensors(Tensor.cpu, share)) if part is not None]
         return concatenate(parts) if parts else None
-
-    def broadcast(self, value: Any, source: int | None = None) -> Any:
-        """The leader's value, or that of the rank `source`."""
-        return value
-
-    def all_gather_object(self, value: Any) -> list[Any]:
-        """Every replica's value, in order of rank."""
-        return [value]
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replace the tensor with its sum over the replicas."""

@@ -101,7 +101,7 @@ class Loss:
         """The sum of the loss, and what its mean divides by.
 
         `samples` is what a user's mean is taken to be over. `weight` has a value for each sample. A loss that gives
-        only one number cannot use it, and the engine then calls that for one sample at a time.
+        only one number cannot use it, and the engine then calls that for each distinct weight.
         """
         if not self.is_torch:
             return self._call_own(output, target, samples, weight)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.loading.streamed import SCANNED_SAMPLES
-from trainer.data.source import Alone, Epoch, Split, Step
+from trainer.data.source import Epoch, Replicas, Split, Step
 from trainer.errors import Refused
 from trainer.schema import Schema
 
@@ -55,7 +55,7 @@ def _class_weights(train: Split, schema: Schema, seed: int) -> Tensor:
     def count() -> Tensor:
         counts = torch.zeros(classes, dtype=torch.float64)
         has_end, seen = train.steps_per_epoch(1) is not None, 0
-        with closing(train.steps(Epoch(schema, Alone(), batch_size=256, seed=seed))) as steps:
+        with closing(train.steps(Epoch(schema, Replicas(), batch_size=256, seed=seed))) as steps:
             for step in steps:
                 labels = step.batch.target.reshape(-1).cpu()
                 counts += labels[(labels != ignored) & (labels >= 0)].bincount(minlength=classes)

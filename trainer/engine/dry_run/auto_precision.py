@@ -12,7 +12,7 @@ from trainer import torch_internals
 from trainer.config.component import is_our_class
 from trainer.config.settings import Config
 from trainer.data.batch import Batch, leaves
-from trainer.engine.dry_run.dry_run import Trier
+from trainer.engine.dry_run.dry_run import DryRunner
 from trainer.engine.objective import Objective
 from trainer.runner.norms import tolerating_one_sample
 from trainer.seeding import seed_everything
@@ -29,17 +29,19 @@ def has_bf16() -> bool:
     return bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
 
 
-def settle_precision(trier: Trier, is_resumed: bool) -> str | None:
+def settle_precision(dry_runner: DryRunner, is_resumed: bool) -> str | None:
     """Set the runner's precision, and return what to tell the user if it has changed."""
-    config, runner = trier.config, trier.objective.runner
+    config, runner = dry_runner.config, dry_runner.objective.runner
     if config.runner.precision != "auto" or runner.device.type != "cpu":
         return None
     if runner.choices.precision == "bf16" and not has_bf16():
         runner.set_precision("fp32")
         return "This processor has no bf16 instructions, so the run goes on in fp32."
-    if is_resumed or not (has_bf16() and _suits(trier.objective, config) and _pays(trier, config.data.batch_size)):
+    if is_resumed or not (
+        has_bf16() and _suits(dry_runner.objective, config) and _pays(dry_runner, config.data.batch_size)
+    ):
         return None
-    if not _keeps_inputs_apart(trier.samples) or not _agrees_with_fp32(trier):
+    if not _keeps_inputs_apart(dry_runner.samples) or not _agrees_with_fp32(dry_runner):
         runner.set_precision("fp32")
         return "The model or its inputs would be unsound in bf16, so it trains in fp32."
     return "Training in bf16, which is faster for this model on this processor. For fp32, set runner.precision=fp32."
@@ -52,9 +54,9 @@ def _suits(objective: Objective, config: Config) -> bool:
     return is_ours and not task.schema.input.columns and config.optim.component.name != "LBFGS"
 
 
-def _pays(trier: Trier, batch_size: int) -> bool:
-    scale = batch_size / trier.seen.batch.size
-    layers = [layer for layer in trier.seen.layers if layer.products]
+def _pays(dry_runner: DryRunner, batch_size: int) -> bool:
+    scale = batch_size / dry_runner.result.batch.size
+    layers = [layer for layer in dry_runner.result.layers if layer.products]
     products = scale * sum(layer.products for layer in layers)
     values = sum(scale * layer.activations + layer.parameters for layer in layers)
     return products >= max(_LEAST_PRODUCTS, _LEAST_PRODUCTS_PER_VALUE * values)
@@ -71,15 +73,15 @@ def _keeps_inputs_apart(samples: Batch) -> bool:
     return True
 
 
-def _agrees_with_fp32(trier: Trier) -> bool:
+def _agrees_with_fp32(dry_runner: DryRunner) -> bool:
     """Whether the trial batches run in bf16, to about the same loss and gradient. Leaves the runner in bf16."""
-    objective = trier.objective
+    objective = dry_runner.objective
 
     def loss_and_gradients(precision: str) -> tuple[float, list[Tensor]]:
         objective.runner.set_precision(precision)
-        trier.modes.train()
+        dry_runner.modes.train()
         seed_everything(0)
-        batch = trier.batches["train"].map(Tensor.clone)
+        batch = dry_runner.batches["train"].map(Tensor.clone)
         with tolerating_one_sample(objective):
             loss = torch.stack([term.total for term in objective(batch).values()]).sum()
         trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
@@ -90,7 +92,7 @@ def _agrees_with_fp32(trier: Trier) -> bool:
     try:
         exact_loss, exact = loss_and_gradients("fp32")
         rounded_loss, rounded = loss_and_gradients("bf16")
-        trier.try_evaluations()
+        dry_runner.try_evaluations()
         overlap = sum(float(one @ other) for one, other in zip(exact, rounded, strict=True))
     except Exception:
         return False

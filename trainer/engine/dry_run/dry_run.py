@@ -3,7 +3,6 @@
 import itertools
 import math
 import sys
-import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +11,10 @@ import torch
 from torch import Tensor
 
 from trainer.config.settings import Config
-from trainer.data.batch import Batch, map_tensors
+from trainer.data.batch import Batch
 from trainer.engine.dry_run import probes
 from trainer.engine.dry_run.call_pattern import CallPattern
+from trainer.engine.dry_run.own_parts import try_metrics, try_own_optimizer
 from trainer.engine.dry_run.tracing import MISFITS, Layer, traced
 from trainer.engine.loader import DROP_LAST_ADVICE, Loader
 from trainer.engine.means import qualified
@@ -22,13 +22,12 @@ from trainer.engine.modes import Modes
 from trainer.engine.objective import Objective
 from trainer.errors import Refused, abridge, explain, user_frames
 from trainer.optim.groups import NamedParameters
-from trainer.optim.optimizer import Optimizer
 from trainer.optim.phases import PhasePlan, plan_phases, temporarily_frozen
 from trainer.runner.norms import tolerating_one_sample
 from trainer.schema import Members
 from trainer.tasks.language_model import refuse_unshifted_labels
 from trainer.tasks.losses import Loss
-from trainer.tasks.task import Task, overrides
+from trainer.tasks.task import overrides
 from trainer.tasks.task_module import refuse_taken_name
 from trainer.tasks.terms import UNNAMED, Terms, describe_value
 
@@ -50,7 +49,7 @@ class DryRun:
     calls: CallPattern = field(default_factory=CallPattern)  # looked for only if replicas must keep in step
 
 
-class Trier:
+class DryRunner:
     """`objective` is the throwaway copy. It shares its traits with the real one, and this fills them in."""
 
     def __init__(self, objective: Objective, config: Config, loader: Loader, at_full_size: bool = False) -> None:
@@ -61,7 +60,7 @@ class Trier:
         self.loader = loader
         self.samples = loader.first_batch("train", _CHECKED_TARGETS if config.task.loss else probes.SAMPLES)
         self.batches = {split: self._trial_batch(split, at_full_size) for split in loader.data.splits}
-        self.seen = DryRun(self.batches["train"])
+        self.result = DryRun(self.batches["train"])
         self._has_named_terms = False
 
     def _trial_batch(self, split: str, at_full_size: bool) -> Batch:
@@ -76,21 +75,23 @@ class Trier:
         return batch.head(micro) if isinstance(micro, int) else batch
 
     def run(self) -> DryRun:
+        """Try every part, and settle the traits of the loss."""
         criterion = self.task.criterion
         if self.config.task.loss and isinstance(criterion, Loss) and self.task.target_kind in ("classes", "values"):
             criterion.check_target(self.samples.target)
         refuse_unshifted_labels(self.objective.model, self.task, self.samples)
         self.try_batches()
         if unsaved := self.task.late_tensors(self.objective.model):
-            self.seen.notices.append(
+            self.result.notices.append(
                 f"The task makes {abridge(unsaved)} only as it runs, so that is neither trained nor saved. "
                 "If it should be, make it in __init__, or in bind(schema, config, model)."
             )
-        self._try_own_optimizers()
-        self.seen.notices += probes.settle_traits(self.objective, self.modes, self.config, self.samples)
+        for phase in self.phases:
+            try_own_optimizer(phase, self.objective)
+        self.result.notices += probes.settle_traits(self.objective, self.modes, self.config, self.samples)
         if self.traits.ignores_weights:  # every term is then divided by the sum of the weights
             self.traits.counts_first |= self._has_named_terms
-        return self.seen
+        return self.result
 
     def try_short_batch(self) -> None:
         """Refuse a model that takes only full batches now, and not at the end of the first epoch."""
@@ -117,7 +118,7 @@ class Trier:
             logged = [name for name, _ in context.take_logged()]
             for name in logged:
                 refuse_taken_name("self.log", name, terms)
-            self.seen.training_names += [qualified(phase.name, name) for name in (UNNAMED, *terms, *logged)]
+            self.result.training_names += [qualified(phase.name, name) for name in (UNNAMED, *terms, *logged)]
             if UNNAMED not in terms:
                 self._has_named_terms = True
                 self.traits.counts_first |= not all(term.counts_samples for term in terms.values())
@@ -131,8 +132,8 @@ class Trier:
                 context.phase = phase.name
                 context.logged.clear()
                 terms = self._try_evaluation(batch)
-                self.seen.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
-                self.seen.logged_names += [qualified(phase.name, name) for name, _ in context.take_logged()]
+                self.result.term_names += [qualified(phase.name, name) for name in (UNNAMED, *terms)]
+                self.result.logged_names += [qualified(phase.name, name) for name, _ in context.take_logged()]
 
     def _try_phase(self, phase: PhasePlan) -> Terms:
         """The phase's loss, which must reach a parameter that the phase trains."""
@@ -166,14 +167,14 @@ class Trier:
         def note_gradient(parameter: Tensor) -> None:
             if parameter.grad is not None:
                 reached.add(parameter)
-                self.seen.has_sparse_gradients |= parameter.grad.is_sparse
+                self.result.has_sparse_gradients |= parameter.grad.is_sparse
             parameter.grad = None  # at once, since there may be no room for all of a model that is to be sharded
 
         with tolerating_one_sample(self.objective) if batch.size == 1 else nullcontext(), ExitStack() as hooks:
             for parameter in self.objective.parameters():
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(note_gradient))
-            terms, _ = self._try_loss(batch, self.seen.layers if not self.seen.layers else [])
+            terms, _ = self._try_loss(batch, self.result.layers if not self.result.layers else [])
             loss = torch.stack([term.total for term in terms.values() if term.total.requires_grad] or [torch.zeros(())])
             if loss.requires_grad:
                 loss.sum().backward()
@@ -188,7 +189,7 @@ class Trier:
                     with traced(self.objective.model, batch, []):
                         return self.objective.evaluate(batch.map(Tensor.clone))[0]
                 terms, output = self._try_loss(batch.map(Tensor.clone), [])
-                _try_metrics(self.task, output, batch)
+                try_metrics(self.task, output, batch)
                 return terms
         except Refused as refusal:
             if self.traits.needs_gradients or "does not require grad" not in str(refusal):
@@ -213,46 +214,3 @@ class Trier:
             name = task.criterion.name if isinstance(task.criterion, Loss) else f"{type(task).__name__}.loss"
             shapes = f"the output {describe_value(output)} and the target {describe_value(batch.target)}"
             raise Refused(f"task.loss: {name} does not fit {shapes}: {error}\n{user_frames(error)}".strip()) from None
-
-    def _try_own_optimizers(self) -> None:
-        """One that is not torch's may want what a step does not give, such as second derivatives."""
-        named = NamedParameters(self.objective.model, self.objective.task_tensors)
-        for phase in self.phases:
-            component = phase.config.component
-            if component.target.startswith("torch.optim."):
-                continue
-            optimizer = Optimizer(phase.config, named, phase.parameters)
-            if optimizer.needs_closure:
-                continue
-            for parameter in optimizer.parameters:
-                parameter.grad = torch.full_like(parameter, 1e-3) if parameter.requires_grad else None
-            weights = [parameter.detach().clone() for parameter in optimizer.parameters]
-            try:
-                optimizer.step()
-            except Exception as error:
-                refusal = f"{component.where('_target_')}: {component.name} cannot take a plain step(): {error}"
-                raise Refused(f"{refusal}\n{user_frames(error)}".strip()) from None
-            optimizer.zero_grad()
-            for parameter, weight in zip(optimizer.parameters, weights, strict=True):
-                parameter.detach().copy_(weight)
-
-
-def _try_metrics(task: Task, output: Any, batch: Batch) -> None:
-    for name, metric in task.metrics.items():
-        if metric.takes_quantiles:
-            continue
-        given: tuple[Any, ...] = (output, batch.target)
-        try:
-            given = task.given_to(metric, output, task.compared(output, batch))
-            rows = map_tensors(lambda tensor: tensor.detach().cpu(), metric.measure(*given))
-            with warnings.catch_warnings(action="ignore"):  # a few samples leave some metrics undefined
-                if metric.accumulator is not None:
-                    metric.accumulator.reset()
-                    metric.accumulator.update(*rows)
-                metric.compute(rows)
-        except ValueError:
-            continue  # which scikit-learn's say with this
-        except MISFITS as error:
-            shapes = " and the target ".join(map(describe_value, given))
-            refusal = f"task.metrics: {name} does not fit the output {shapes}: {error}"
-            raise Refused(f"{refusal}\n{user_frames(error)}".strip()) from None

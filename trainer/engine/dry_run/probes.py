@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.config.component import is_our_class
 from trainer.config.settings import Config
-from trainer.data.batch import Batch, map_leaves
+from trainer.data.batch import Batch
 from trainer.engine import outputs
 from trainer.engine.modes import Modes
 from trainer.engine.objective import Objective
@@ -36,8 +36,8 @@ _MIXES_SAMPLES = (
 )
 
 
-_CALLED_FOR_EACH_SAMPLE = (
-    "data.weights: the loss gives one number for a batch, so it is called for each sample alone, which is slow. "
+_CALLED_FOR_EACH_WEIGHT = (
+    "data.weights: the loss gives one number for a batch, so it is called for each distinct weight, which is slow. "
     "A task.loss that returns a value for each sample, or a task that reads batch.weight, is called once."
 )
 
@@ -70,8 +70,8 @@ def settle_traits(objective: Objective, modes: Modes, config: Config, samples: B
             traits.reads_input = probe.loss_reads_input(traits.output_axes)
         if samples.weight is not None:
             _settle_weights(probe)
-        if traits.ignores_weights:
-            notices.append(_CALLED_FOR_EACH_SAMPLE)
+        if traits.ignores_weights and config.data.weights != "balanced":  # which has only a weight for each class
+            notices.append(_CALLED_FOR_EACH_WEIGHT)
 
         objective.eval()
         probe = _Probes(objective, samples, tolerance)
@@ -156,7 +156,8 @@ class _Probes:
         norms = [module for module in self.objective.model.modules() if isinstance(module, BatchNorm)]
         if self.batch.size < 5 or not all(norm.track_running_stats for norm in norms):
             return False
-        middles = [tree_flatten(outputs.take_row(self._output(rows), axes, 1))[0] for rows in ([0, 1, 2], [3, 1, 4])]
+        middle = torch.tensor([1], device=self.objective.runner.device)
+        middles = [tree_flatten(outputs.pick(self._output(rows), axes, middle))[0] for rows in ([0, 1, 2], [3, 1, 4])]
         return any(
             axis is not None
             and one.is_floating_point()
@@ -223,14 +224,7 @@ class _Probes:
         return all(math.isclose(one, other, rel_tol=self.tolerance, abs_tol=1e-6) for one, other in pairs)
 
     def _pick(self, rows: Sequence[int]) -> Batch:
-        def pick(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                return leaf.index_select(0, torch.tensor(list(rows), device=leaf.device))
-            return None if leaf is None else [leaf[row] for row in rows]
-
-        batch = self.batch
-        inputs, target, *others = map_leaves(pick, (batch.input, batch.target, batch.weight, batch.error_scales))
-        return Batch(inputs, target, len(rows), *others)
+        return outputs.pick_samples(self.batch, torch.tensor(list(rows)))
 
     def _output(self, rows: Sequence[int]) -> Any:
         self._start_afresh()

@@ -14,7 +14,7 @@ from trainer.config.settings import Config, ModelConfig
 from trainer.data.source import Data
 from trainer.engine.dry_run.auto_precision import settle_precision
 from trainer.engine.dry_run.call_pattern import find_call_pattern
-from trainer.engine.dry_run.dry_run import DryRun, Trier
+from trainer.engine.dry_run.dry_run import DryRun, DryRunner
 from trainer.engine.dry_run.tracing import traced
 from trainer.engine.loader import Loader
 from trainer.engine.modes import freeze_helpers
@@ -118,41 +118,43 @@ def _build_and_try(
     if wants_sharding(runner, objective, memory):
         return_freed_memory(training_bytes(objective))
         # There is no room for a copy, so the first one is the throwaway, and the seed gives the same again.
-        dry_run = _dry_run(Trier(objective, config, loader), shards=True, is_resumed=is_resumed)
+        dry_run = _dry_run(DryRunner(objective, config, loader), shards=True, is_resumed=is_resumed)
         del objective
         gc.collect()
         objective = make()
     else:
-        trier = Trier(make(_copy_of(objective.model, config.model)), config, loader)
+        dry_runner = DryRunner(make(_copy_of(objective.model, config.model)), config, loader)
         try:
-            dry_run = _dry_run(trier, shards=False, is_resumed=is_resumed)
+            dry_run = _dry_run(dry_runner, shards=False, is_resumed=is_resumed)
         except Exception as failure:
             if not _has_own_code(config):
                 raise
             # It may work only at the real batch size, or only as its constructor made it and not as a copy.
             try:
-                trier = Trier(make(), config, loader, at_full_size=True)
-                dry_run = _dry_run(trier, shards=False, is_resumed=is_resumed)
+                dry_runner = DryRunner(make(), config, loader, at_full_size=True)
+                dry_run = _dry_run(dry_runner, shards=False, is_resumed=is_resumed)
             except Exception:
                 raise failure from None
-            trier.try_short_batch()
-        speed_up_convolutions(objective.model, trier.objective.model, trier.try_batches, config)
+            dry_runner.try_short_batch()
+        speed_up_convolutions(objective.model, dry_runner.objective.model, dry_runner.try_batches, config)
     recompute_activations(objective.model, config.runner.recompute)
     return objective, dry_run
 
 
-def _dry_run(trier: Trier, shards: bool, is_resumed: bool) -> DryRun:
-    objective, choices = trier.objective, trier.objective.runner.choices
-    recompute_activations(objective.model, trier.config.runner.recompute)
-    phases = [phase.name for phase in trier.phases]
+def _dry_run(dry_runner: DryRunner, shards: bool, is_resumed: bool) -> DryRun:
+    objective, choices = dry_runner.objective, dry_runner.objective.runner.choices
+    recompute_activations(objective.model, dry_runner.config.runner.recompute)
+    phases = [phase.name for phase in dry_runner.phases]
     written = []
-    if choices.replicas > 1 and _has_own_code(trier.config):  # first, since an initialisation from data happens once
-        written = find_call_pattern(objective, trier.modes, trier.samples, phases, passes=1).written
-    dry_run = trier.run()
-    if notice := settle_precision(trier, is_resumed):
+    if choices.replicas > 1 and _has_own_code(
+        dry_runner.config
+    ):  # first, since an initialisation from data happens once
+        written = find_call_pattern(objective, dry_runner.modes, dry_runner.samples, phases, passes=1).written
+    dry_run = dry_runner.run()
+    if notice := settle_precision(dry_runner, is_resumed):
         dry_run.notices.append(notice)
     if choices.replicas > 1 and (shards or choices.strategy == "ddp" or choices.device == "cuda"):
-        dry_run.calls = find_call_pattern(objective, trier.modes, trier.samples, phases)
+        dry_run.calls = find_call_pattern(objective, dry_runner.modes, dry_runner.samples, phases)
     dry_run.calls.written = sorted({*written, *dry_run.calls.written})
     return dry_run
 
