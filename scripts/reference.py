@@ -1,80 +1,117 @@
-"""Print docs/reference.md from the dataclasses and constructors: `.venv/bin/python scripts/reference.py`."""
+"""Print docs/reference.md from the source: `.venv/bin/python scripts/reference.py > docs/reference.md`."""
 
-import dataclasses
 import inspect
 import json
 import re
 from typing import get_type_hints
 
+from trainer.cli.verbs import VERBS
 from trainer.config import files
 from trainer.config.build import parameters
 from trainer.config.coerce import describe
 from trainer.config.component import Component
+from trainer.config.fields import setting_names
 from trainer.config.imports import locate
-from trainer.config.settings import DEFAULT_OPTIONS, Config
-from trainer.config.validate import setting_names
+from trainer.config.settings import DEFAULT_OPTIONS, SECTIONS, TOP_LEVEL_KEYS, Config
 from trainer.data.readers.table.layout import Format
 from trainer.schema import SIZE_NAMES
 
-INTRODUCTION = """# Config reference
+INTRODUCTION = """# Reference
 
-Every key, with its type and default. `scripts/reference.py` writes this page from the source. [Configs](configs.md)
-says how keys are set, and `trainer check config=...` prints the values that a config ends up with."""
+Every config key with its type and default, and then [every command](#commands). To see the values that a config ends up
+with, run `trainer check config=NAME`. [Configs](configs.md) says how keys are set.
+
+A list of one item needs no brackets. A key with a blank default is unset. `scripts/reference.py` writes this page from
+the source."""
 PACKAGED = files.SearchPath((files.PACKAGED,))
+
+
+def own_fields(kind):
+    """The fields that the class declares itself, and does not inherit."""
+    return vars(kind).get("__annotations__", {})
 
 
 def meaning(kind, name):
     """The comment beside a field or above it."""
     pattern = rf"^    (?:# (.*)\n    {name}: |{name}: .*  # (.*))"
-    found = (re.search(pattern, inspect.getsource(each), re.M) for each in kind.__mro__ if name in own_fields(each))
-    return next((match[1] or match[2] for match in found if match), "")
+    for base in kind.__mro__:
+        if name in own_fields(base) and (match := re.search(pattern, inspect.getsource(base), re.MULTILINE)):
+            return match[1] or match[2]
+    return ""
 
 
-def own_fields(kind):
-    return vars(kind).get("__annotations__", {})
-
-
-def default(value):
-    if value is inspect.Parameter.empty:
-        return "required"
-    is_empty = value in (None, ()) or repr(value) == "<factory>"
-    return "" if is_empty else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+def written(value):
+    """A default as a config would spell it; empty if it is unset."""
+    if value in (None, ()) or repr(value) == "<factory>":
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def table(kind, names, prefix):
-    wanted, hints = parameters(kind), get_type_hints(kind, include_extras=True)
+    hints = get_type_hints(kind, include_extras=True)
     rows = ["| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
     for name in names:
         takes = describe(hints[name]).removesuffix(" or null")
-        rows.append(f"| `{prefix}{name}` | {takes} | {default(wanted[name].default)} | {meaning(kind, name)} |")
+        default = parameters(kind)[name].default
+        default = "required" if default is inspect.Parameter.empty else written(default) and f"`{written(default)}`"
+        rows.append(f"| `{prefix}{name}` | {takes} | {default} | {meaning(kind, name)} |")
     return "\n".join(rows)
 
 
 def options(slot):
-    """Each option of a slot. A model's sizes need no more than their names."""
+    """The heading, the summary and the class of each option of a slot."""
     for option, path in PACKAGED.options(slot).items():
-        kind = locate(Component(files.read(path).values["_target_"]))
-        names = [name for name in parameters(kind) if slot != "model" or name not in (*SIZE_NAMES, "pin")]
-        heading = f"`{slot}={option}`{' (the default)' * (option == DEFAULT_OPTIONS[slot])}"
-        if not kind.__module__.startswith("trainer."):
-            yield f"- {heading}: {files.summary(path)}"
-        elif slot == "data":
-            own = [name for name in names if name not in own_fields(Format)]
-            also = " It also takes the [keys about files](#keys-about-files)." * (own != names)
-            yield f"\n### {heading}\n\n{files.summary(path)}{also}\n\n{table(kind, own, 'data.')}"
-        else:
-            arguments = [f"`{name}` {default(parameters(kind)[name].default)}".replace("` `", "=") for name in names]
-            yield f"- {heading}: {files.summary(path)} {', '.join(map(str.strip, arguments))}".rstrip()
+        heading = f"`{slot}={option}`" + (" (the default)" if option == DEFAULT_OPTIONS[slot] else "")
+        yield heading, files.summary(path), locate(Component(files.read(path).values["_target_"]))
+
+
+def data_options():
+    """A section for each kind of data, and one for the keys that several of them share."""
+    for heading, summary, kind in options("data"):
+        if issubclass(kind, Format):
+            summary += " It also takes the [keys about files](#keys-about-files)."
+        names = [name for name in parameters(kind) if name not in own_fields(Format)]
+        yield from (f"### {heading}", summary, table(kind, names, "data."))
+    yield from ("### Keys about files", table(Format, own_fields(Format), "data."))
+
+
+def option_list(slot):
+    """A line for each option, with the arguments of our own classes. Torch documents its own."""
+    lines = []
+    for heading, summary, kind in options(slot):
+        wanted = parameters(kind) if kind.__module__.startswith("trainer.") else {}
+        filled_in = (*SIZE_NAMES, "pin") if slot == "model" else ()
+        arguments = [argument(parameter) for name, parameter in wanted.items() if name not in filled_in]
+        lines.append(f"- {heading}: {summary} {', '.join(arguments)}".rstrip())
+    return "\n".join(lines)
+
+
+def argument(parameter):
+    if parameter.default is inspect.Parameter.empty:
+        return f"`{parameter.name}` (required)"
+    default = written(parameter.default)
+    return f"`{parameter.name}={default}`" if default else f"`{parameter.name}`"
+
+
+def commands():
+    yield "## Commands"
+    for name, verb in VERBS.items():
+        usage = f"trainer {name} {verb.usage}".rstrip()
+        yield f"### {name}"
+        yield f"`{usage}`: {verb.summary}"
+        if verb.keys:
+            yield "\n".join(f"- `{form}`: {text}" for form, text in verb.keys.items())
 
 
 def reference():
-    sections = {name: kind for name, kind in get_type_hints(Config).items() if dataclasses.is_dataclass(kind)}
-    parts = [INTRODUCTION, table(Config, [name for name in setting_names(Config) if name not in sections], "")]
-    for name, kind in sections.items():
+    parts = [INTRODUCTION, table(Config, [name for name in TOP_LEVEL_KEYS if name not in SECTIONS], "")]
+    for name, kind in SECTIONS.items():
         parts += [f"## {name}", table(kind, setting_names(kind), f"{name}.")]
-        parts += ["\n".join(options(name)).strip()] if name in DEFAULT_OPTIONS else []
-        parts += ["### Keys about files", table(Format, own_fields(Format), "data.")] if name == "data" else []
-    return "\n\n".join(parts)
+        if name == "data":
+            parts += data_options()
+        elif name in DEFAULT_OPTIONS:
+            parts.append(option_list(name))
+    return "\n\n".join([*parts, *commands()])
 
 
 if __name__ == "__main__":

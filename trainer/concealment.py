@@ -46,6 +46,7 @@ def without_hidden_parts(url: str) -> str:
 
 
 def _split_url(url: str) -> tuple[str, list[str]]:
+    """The URL with its secrets hidden, and those secrets."""
     secrets = []
 
     def hide(part: re.Match[str]) -> str:

@@ -45,12 +45,13 @@ def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
 
 
 def require(purpose: str, *packages: str) -> None:
-    """Refuse unless each is installed. pip must know it by the name that imports it."""
+    """Refuse unless each package is installed. pip must know it by the name that imports it."""
     if lacking := [package for package in packages if not find_spec(package)]:
         raise Refused(f"{purpose} needs more than is installed. Add it with: pip install {' '.join(lacking)}")
 
 
 def abridge(values: Iterable[object], most: int = 12) -> str:
+    """The values between commas; of a long list, the first few and their count."""
     texts = [str(value) for value in values]
     return ", ".join(texts[:most]) + (f", ... ({len(texts)} in all)" if len(texts) > most else "")
 

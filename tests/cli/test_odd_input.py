@@ -15,8 +15,8 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from trainer.config.fields import setting_names
 from trainer.config.settings import Config
-from trainer.config.validate import setting_names
 
 in_one_folder = settings(
     max_examples=settings().max_examples // 2,  # each is a whole command

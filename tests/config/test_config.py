@@ -10,19 +10,22 @@ import pytest
 import torch
 import yaml
 from harness import assert_equal_runs
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from project import nets
 
+import trainer
 from trainer.config import overrides
 from trainer.config.compose import compose
 from trainer.config.validate import validate
+from trainer.data.sources.chat import Chat
 from trainer.errors import Refused
 
 
 def composed(*arguments):
-    draft = compose([overrides.parse(each) for each in arguments])
+    draft = compose([overrides.parse(argument) for argument in arguments])
     return validate(draft.resolved(), draft.origins)
 
 
@@ -66,6 +69,10 @@ def composed(*arguments):
         ("train.patience=2 data.val_fraction=0", ["train.patience", "validation"]),
         ("config=mnsit", ["config=mnist?"]),
         ("--epochs", ["key=value"]),
+        ("blobs.npz", ["data.path=blobs.npz?"]),
+        ("mnist", ["config=mnist?"]),
+        ("trainer.max_epochs=3", ["train.epochs?"]),
+        ("train.time_limit=1-12:00", ["a duration"]),
     ],
 )
 def test_a_wrong_key_or_value_is_refused_and_writes_nothing(cli, argument, expected):
@@ -164,6 +171,37 @@ def test_numbers_are_numbers(cli):
     config = composed("config=c.yaml", "train.steps=1e4", "seed=0", "train.time_limit=1h30m")
     assert (config.train.steps, type(config.train.steps), config.seed) == (10_000, int, 0)
     assert config.train.time_limit == 5400
+
+
+@given(st.from_regex(r"[019]{1,3}(\.[05]{1,2})?(e-?[02]{1,2})?|[aeE][a_.1]{0,3}|True|false|null|inf", fullmatch=True))
+def test_plain_numbers_and_words_are_read_as_hydra_reads_them(text):
+    expected = OverridesParser.create().parse_overrides([f"key={text}"])[0].value()
+    assert repr(overrides.parse(f"key={text}").value) == repr(expected)
+
+
+@pytest.mark.parametrize("key", ["target", "id", "known", "prompt"])
+def test_a_column_is_taken_as_typed(key):
+    assert overrides.parse(f"data.{key}=price (EUR, net)").value == "price (EUR, net)"
+    assert overrides.parse(f"data.{key}=[price (EUR), 1e3]").value == ["price (EUR)", "1e3"]
+
+
+def test_a_column_of_chat_data_may_be_given_by_its_position(cli):
+    Path("pairs.csv").write_text("sky,blue\ncoal,black\n")
+    source = Chat(**composed("data=chat", "data.prompt=0", "data.target=-1", "data.header=false").data.component.args)
+    answers = [conversation.messages[-1]["content"] for conversation in source.read([Path("pairs.csv")])]
+    assert answers == ["blue", "black"]
+
+
+def test_a_run_opens_without_the_library_of_its_logger(cli, monkeypatch):
+    cli.fit("run", "config=blobs.yaml train.steps=1")
+    stored = Path("run/config.yaml")
+    stored.write_text(stored.read_text().replace("loggers: []", "loggers: [wandb]"))
+    monkeypatch.setattr("trainer.errors.find_spec", lambda name: None)
+    assert trainer.load("run", trust=True).model.head.out_features == 3
+    with pytest.raises(Refused, match="pip install wandb"):
+        composed("loggers=[wandb]")
+    with pytest.raises(Refused, match="pip install transformers peft"):
+        composed("config=finetune_chat")
 
 
 def test_redirected_output_is_plain_and_bounded(cli):

@@ -150,7 +150,7 @@ def test_own_keys_and_hydras_resolvers_are_interpolated_and_only_where_used():
 @pytest.mark.parametrize(
     ("text", "word", "expected"),
     [
-        ("trainer: {max_epochs: 3}", "seed=0", "trainer (configs/main.yaml, line 1). Did you mean train?"),
+        ("trainer: {max_epochs: 3}", "seed=0", "trainer (configs/main.yaml, line 1). Did you mean train.epochs?"),
         ("batch_size: 3", "seed=0", "Did you mean data.batch_size?"),
         ("optimizer: {lr: 1}", "seed=0", "Did you mean optim?"),
         ("seed: 1", "note=hello", "Unknown key note (on the command line)"),

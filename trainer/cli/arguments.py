@@ -5,13 +5,17 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from trainer import urls
+from trainer.cli.verbs import named_keys
 from trainer.config import overrides as grammar
 from trainer.config.coerce import Mismatch, coerce, complaint
 from trainer.config.compose import compose
+from trainer.config.files import SUFFIXES
 from trainer.config.overrides import Override
 from trainer.config.project import Project
 from trainer.config.settings import Config
@@ -36,10 +40,20 @@ class Arguments:
         return cls(verb, [urls.to_path(word) for word in words if not grammar.is_override(word)], overrides, words)
 
     def at_most(self, paths: int) -> None:
+        """Refuse more paths than this."""
         if len(self.paths) > paths:
             extra = self.paths[paths]
-            hint = f" Did you mean config={extra}?" if not paths else ""
+            is_data = extra.exists() and extra.suffix not in SUFFIXES
+            hint = "" if paths else f" Did you mean {'data.path' if is_data else 'config'}={extra}?"
             raise Refused(f"`trainer {self.verb}` did not expect {str(extra)!r}.{hint}")
+
+    def allow_only(self, patterns: Sequence[str]) -> None:
+        """Refuse the overrides that are left, unless they match one of these patterns."""
+        for key in (override.key for override in self.overrides):
+            if not any(fnmatchcase(key, pattern) for pattern in patterns):
+                nearest = get_close_matches(key, [*named_keys(self.verb), *patterns], n=1)
+                hint = f"Did you mean {nearest[0]}?" if nearest else f"See `trainer {self.verb} --help`."
+                raise Refused(f"`trainer {self.verb}` does not take {key}. {hint}")
 
     def take(self, key: str, default: Any = None) -> Any:
         """The value of one of the verb's own keys, which is then no longer among the overrides."""
@@ -50,6 +64,7 @@ class Arguments:
         return values[-1] if values else default
 
     def take_checked(self, key: str, annotation: Any, default: Any) -> Any:
+        """As `take`, with the value converted to the annotation's type or refused."""
         given = self.take(key, default)
         try:
             return coerce(given, annotation)
@@ -57,7 +72,7 @@ class Arguments:
             raise Refused(f"{key}: {complaint(given, annotation)}") from None
 
     def take_path(self, key: str) -> Path | None:
-        """Where one of the verb's own keys says to write."""
+        """As `take`, for a key that says where to write."""
         if (value := self.take(key)) is None:
             return None
         self.outputs.append(urls.to_path(grammar.unescape(str(value))).expanduser())

@@ -4,23 +4,22 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import is_dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 
 from trainer.cli.arguments import Arguments, importing
-from trainer.cli.export import FORMATS
 from trainer.cli.saved_run import SETTABLE
-from trainer.cli.verbs import VERBS
+from trainer.cli.verbs import VERBS, named_keys
 from trainer.config import overrides
 from trainer.config.build import parameters
+from trainer.config.coerce import literals
 from trainer.config.component import Component
 from trainer.config.compose import compose
-from trainer.config.fields import setting_names
-from trainer.config.files import SearchPath
+from trainer.config.fields import annotations
+from trainer.config.files import SUFFIXES, SearchPath
 from trainer.config.imports import is_stock, locate
-from trainer.config.settings import DEFAULT_OPTIONS, Config
+from trainer.config.settings import DEFAULT_OPTIONS, SECTIONS, Config
 from trainer.errors import Refused, TrainerError
 
 # bash ends a word at `=`, so there only what follows it is offered. A key or folder gets no space after it.
@@ -41,8 +40,7 @@ complete -F _trainer trainer""",
 compdef _trainer trainer""",
     "fish": "complete -c trainer -f -a '(env COMP_LINE=(commandline -cp) trainer completion 2>/dev/null)'",
 }
-_OWN_VALUES = {"checkpoint": ("final", "best", "last"), "format": FORMATS}
-_OWN_WORDS = {"cache": ("clear",), "completion": tuple(_SCRIPTS), "init": (), "list": ()}
+_WORDS_AFTER = {"cache": ("clear",), "completion": tuple(_SCRIPTS), "init": (), "list": ()}
 
 
 def run_completion(arguments: Arguments) -> int:
@@ -59,7 +57,7 @@ def run_completion(arguments: Arguments) -> int:
 def complete(line: str) -> list[str]:
     """The words that could stand in place of the line's last."""
     try:
-        _, *before, word = shlex.split(line + "\0")
+        _, *before, word = shlex.split(line + "\0")  # the mark makes a last word even of nothing
     except ValueError:  # within a quote
         return []
     word = word.removesuffix("\0")
@@ -68,52 +66,49 @@ def complete(line: str) -> list[str]:
 
 
 def _candidates(verb: str, before: list[str], word: str) -> Iterator[str]:
-    if verb in _OWN_WORDS:
-        yield from _OWN_WORDS[verb]
+    if verb in _WORDS_AFTER:
+        yield from _WORDS_AFTER[verb]
     elif "=" in word:
         key, _, beginning = word.partition("=")
-        yield from (f"{key}={value}" for value in _values(key, beginning, before))
+        yield from (f"{key}={value}" for value in named_keys(verb).get(key) or _values(key, beginning, before))
     else:
         yield from _paths_and_keys(verb, before, word)
 
 
 def _values(key: str, beginning: str, before: list[str]) -> list[str]:
-    """What may follow `key=`: the options of a group, the words that a setting takes, and files."""
-    group = "" if key == "config" else key.lstrip("+").partition("@")[0]
-    options = SearchPath.usual().options(group) if group.replace("/", "").isidentifier() or key == "config" else {}
-    words = _OWN_VALUES.get(key) or options or _words(_keys(before, key).get(key))
+    """What may follow `key=`: the options of a group, or else the words that a setting takes, and files."""
+    search = SearchPath.usual()
     if key == "config":
-        return [*words, *(name for name in _files(beginning) if name.endswith(("/", ".yaml", ".yml")))]
+        return [*search.options(), *(name for name in _files(beginning) if name.endswith(("/", *SUFFIXES)))]
+    group = key.lstrip("+").partition("@")[0]
+    if group.replace("/", "").isidentifier() and (options := search.options(group)):
+        return list(options)
+    words = [str(value).lower() for value in literals(_config_keys(before, key).get(key))]
     return [*words, *(_files(beginning) if overrides.takes_path(key) else [])]
 
 
 def _paths_and_keys(verb: str, before: list[str], word: str) -> Iterator[str]:
-    verb_keys = VERBS[verb].keys.split()
-    composes = "config" in verb_keys
-    if not composes:
+    keys = list(named_keys(verb))
+    if "config" in keys:
+        keys += [*_config_keys(before, word), *SearchPath.usual().groups()]
+    else:
         yield from _files(word)
-    if not composes and not before:  # the run comes first
-        return
-    yield from (f"{key}=" for key in verb_keys)
-    keys = list(_keys(before, word)) if verb not in ("runs", "report") else []
-    if "checkpoint" in verb_keys:
-        keys = [key for key in keys if any(fnmatchcase(key, pattern) for pattern in SETTABLE)]
-    elif composes:
-        keys += SearchPath.usual().groups()
+        if not before:  # the run comes first
+            return
+        patterns = ["*"] if verb == "resume" else SETTABLE if "checkpoint" in keys else []
+        keys += [key for key in _config_keys(before, word) if any(fnmatchcase(key, pattern) for pattern in patterns)]
     for key in keys:
         section, is_nested, _ = key.partition(".")
         # One section at a time, so that the first list fits on the screen.
         yield f"{section}." if is_nested and "." not in word else f"{key}="
 
 
-def _keys(before: list[str], word: str) -> dict[str, Any]:
+def _config_keys(before: list[str], word: str) -> dict[str, Any]:
     """Each key with its type. A class's arguments are among them only once the word has named its slot."""
     keys: dict[str, Any] = dict.fromkeys(DEFAULT_OPTIONS)
-    for name, kind in get_type_hints(Config).items():
-        if is_dataclass(kind):
-            keys |= {f"{name}.{key}": get_type_hints(kind)[key] for key in setting_names(kind)}
-        elif name in setting_names(Config):
-            keys[name] = kind
+    keys |= {name: kind for name, kind in annotations(Config).items() if name not in SECTIONS}
+    for name, section in SECTIONS.items():
+        keys |= {f"{name}.{key}": kind for key, kind in annotations(section).items()}
     slot, is_within, _ = word.partition(".")
     if is_within and slot in DEFAULT_OPTIONS:
         with suppress(TrainerError), importing():
@@ -122,21 +117,18 @@ def _keys(before: list[str], word: str) -> dict[str, Any]:
 
 
 def _arguments(slot: str, before: list[str]) -> dict[str, Any]:
-    """Of the user's own class, only those that the config sets: a press of Tab must run none of their code."""
-    chooses = ("config=", f"{slot}=", f"{slot}._target_=")
-    node = compose([overrides.parse(word) for word in before if word.startswith(chooses)]).get((slot,))
+    """The arguments of the slot's class, with their types.
+
+    Of the user's own class, only those that the config sets: a press of Tab must run none of their code.
+    """
+    choosing = ("config=", f"{slot}=", f"{slot}._target_=")
+    node = compose([overrides.parse(word) for word in before if word.startswith(choosing)]).get((slot,))
     node = node if isinstance(node, dict) else {}
     component = Component(str(node.get("_target_")))
     wanted = parameters(locate(component)) if is_stock(component) else {}
     filled_in = ("schema", "params")
-    annotations = {name: parameter.annotation for name, parameter in wanted.items() if name not in filled_in}
-    return dict.fromkeys(node) | annotations
-
-
-def _words(kind: Any) -> list[str]:
-    if get_origin(kind) is Literal:
-        return list(map(str, get_args(kind)))
-    return ["true", "false"] if kind is bool else [word for option in get_args(kind) for word in _words(option)]
+    types = {name: parameter.annotation for name, parameter in wanted.items() if name not in filled_in}
+    return dict.fromkeys(node) | types
 
 
 def _files(beginning: str) -> list[str]:

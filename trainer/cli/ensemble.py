@@ -19,8 +19,7 @@ def run_ensemble(arguments: Arguments) -> int:
         raise Refused("`trainer ensemble` needs some runs or sweeps, and out=FOLDER.")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise Refused(f"out={out} exists already. Choose a new folder.")
-    if unknown := [override.key for override in arguments.overrides if override.key not in _SETTABLE]:
-        raise Refused(f"`trainer ensemble` does not take {unknown[0]}. See `trainer ensemble --help`.")
+    arguments.allow_only(_SETTABLE)
     with Terminal() as terminal:
         runs = _usable_runs(arguments, terminal)
         with importing():

@@ -17,15 +17,14 @@ def run_eval(arguments: Arguments) -> int:
         trained = load_run(arguments, terminal)
         from trainer.inference.scoring import score, use_recorded_precision
 
+        is_one_run = not is_ensemble(arguments.paths[0])
         keys = [override.key for override in arguments.overrides]
-        if "runner.precision" not in keys and not is_ensemble(arguments.paths[0]):
+        if "runner.precision" not in keys and is_one_run:
             use_recorded_precision(trained, arguments.paths[0])
         with trained.tuned():
             scores = score(trained, keys)
-        terminal.console.print(
-            "The ensemble:" if is_ensemble(arguments.paths[0]) else f"The checkpoint at step {scores.step:,}:",
-            metrics_table(scores.metrics, scores.baseline, scores.baseline_name),
-        )
+        heading = f"The checkpoint at step {scores.step:,}:" if is_one_run else "The ensemble:"
+        terminal.console.print(heading, metrics_table(scores.metrics, scores.baseline, scores.baseline_name))
     if out:
         refuse_to_replace(out, [*(trained.config.data.test_path or ()), *(trained.config.data.path or ())])
         baseline = {f"baseline/{key.partition('/')[2]}": value for key, value in scores.baseline.items()}

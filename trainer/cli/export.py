@@ -1,5 +1,6 @@
 """`trainer export`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.cli.arguments import Arguments
@@ -10,16 +11,14 @@ from trainer.report.terminal import Terminal
 from trainer.report.text import harmless
 from trainer.store.folder import OWN_FILES
 
-FORMATS = ("safetensors", "pt2", "onnx")
-FOLDER_FORMATS = ("huggingface", "peft")
+_FILE_FORMATS = ("safetensors", "pt2", "onnx")
+_FOLDER_FORMATS = ("huggingface", "peft")
 
 
 def run_export(arguments: Arguments) -> int:
     arguments.at_most(1)
     out = arguments.take_path("out")
-    kind = str(arguments.take("format", out.suffix[1:] if out and out.suffix[1:] in FORMATS else FORMATS[0]))
-    if kind not in (known := FORMATS + FOLDER_FORMATS):
-        raise Refused(f"format={kind}: expected {', '.join(known)}. {suggest(kind, known)}")
+    kind = _take_format(arguments, out)
     raw = arguments.take_checked("raw", bool, False)
     if raw and kind != "onnx":
         raise Refused("raw=true puts the preprocessing into the graph, which takes format=onnx.")
@@ -27,25 +26,38 @@ def run_export(arguments: Arguments) -> int:
         require("format=onnx", "onnx", "onnxscript")
     arguments.overrides.insert(0, Override("runner.device", "cpu"))
     trained = load_run(arguments, Terminal())
-    if kind in FOLDER_FORMATS:
-        from trainer.inference.huggingface_export import export_folder
-
-        out = out or Path(arguments.paths[0], "export", kind)
-        export_folder(trained, kind, out)
-        print(harmless(f"Wrote {out}"))
-        return 0
     from trainer.inference.export import export
+    from trainer.inference.huggingface_export import export_folder
 
-    run, data = arguments.paths[0], trained.config.data
+    run = arguments.paths[0]
     if out is None:
-        out = Path(run, "export")
+        out = run / "export" / kind if kind in _FOLDER_FORMATS else run / "export"
         arguments.outputs.append(out)
-    out = out / f"model.{kind}" if out.is_dir() or not out.suffix else out
-    if out.suffix == ".json":
-        raise Refused(f"out={out}: the description goes into a .json file, so the model needs another ending.")
-    inputs = [*(run / name for name in OWN_FILES), *(path for path in data.path or () if path.is_file())]
-    for written in (out, out.with_suffix(".json")):
-        refuse_to_replace(written, inputs)
-    export(trained, kind, out, raw)
-    print(f"Wrote {harmless(out)} and {harmless(out.with_suffix('.json'))}")
+    if kind in _FOLDER_FORMATS:
+        export_folder(trained, kind, out)
+        print(f"Wrote {harmless(out)}")
+    else:
+        file = _model_file(out, kind, run, trained.config.data.path or ())
+        export(trained, kind, file, raw)
+        print(f"Wrote {harmless(file)} and {harmless(file.with_suffix('.json'))}")
     return 0
+
+
+def _take_format(arguments: Arguments, out: Path | None) -> str:
+    suffix = out.suffix[1:] if out else ""
+    kind = str(arguments.take("format", suffix if suffix in _FILE_FORMATS else "safetensors"))
+    formats = _FILE_FORMATS + _FOLDER_FORMATS
+    if kind not in formats:
+        raise Refused(f"format={kind}: expected {', '.join(formats)}. {suggest(kind, formats)}")
+    return kind
+
+
+def _model_file(out: Path, kind: str, run: Path, data_paths: Sequence[Path]) -> Path:
+    """The file to write, given a file or a folder. Neither it nor its description may replace the run or its data."""
+    file = out / f"model.{kind}" if out.is_dir() or not out.suffix else out
+    if file.suffix == ".json":
+        raise Refused(f"out={file}: the description goes into a .json file, so the model needs another ending.")
+    inputs = [*(run / name for name in OWN_FILES), *filter(Path.is_file, data_paths)]
+    for written in (file, file.with_suffix(".json")):
+        refuse_to_replace(written, inputs)
+    return file

@@ -13,8 +13,7 @@ from trainer.sweep.record import read_sweep
 
 
 def run_runs(arguments: Arguments) -> int:
-    if arguments.overrides:
-        raise Refused("`trainer runs` takes folders only.")
+    arguments.allow_only([])
     # Runs on different kinds of data differ in nearly every key, so each kind gets a table of its own.
     kinds: dict[object, list[Summary]] = {}
     for run in summarise(_find(arguments.paths or [RUNS], into_sweeps=False)):
@@ -30,8 +29,11 @@ def run_report(arguments: Arguments) -> int:
     out = arguments.take_path("out")
     if not arguments.paths:
         raise Refused("`trainer report` needs the folder of a run or a sweep, or several.")
-    first, runs = arguments.paths[0], summarise(_find(arguments.paths, into_sweeps=True))
-    out = out or (first if len(arguments.paths) == 1 and not urls.copy_of(first) else Path()) / "report.html"
+    arguments.allow_only(["trust", "run.code", "runner.*", "data.*", "task.metrics"])
+    runs = summarise(_find(arguments.paths, into_sweeps=True))
+    first = arguments.paths[0]
+    is_one_local_folder = len(arguments.paths) == 1 and not urls.copy_of(first)
+    out = out or (first / "report.html" if is_one_local_folder else Path("report.html"))
     if out.suffix.lower() not in (".html", ".htm"):
         raise Refused(f"out={out}: a report is written to a file that ends in .html.")
     from trainer.report import page
@@ -40,7 +42,8 @@ def run_report(arguments: Arguments) -> int:
         sections = page.about_one(runs[0], arguments.overrides)
     else:
         sections = page.about_many(runs, read_sweep(first).get("metric") if is_sweep(first) else None)
-    disk.write_text(out, harmless(page.render(", ".join(short(path.absolute()) for path in arguments.paths), sections)))
+    title = ", ".join(short(path.absolute()) for path in arguments.paths)
+    disk.write_text(out, harmless(page.render(title, sections)))
     print(f"Wrote {harmless(out)}")
     return 0
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,14 +23,12 @@ _READING = "input target column labels missing header names separator encoding s
 SETTABLE = [*_RUNNING, *(f"data.{key}" for key in ("test", "test.*", "test_path", *_READING))]
 
 
-def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[str] = ()) -> "Predictor":
+def load_run(arguments: Arguments, terminal: Terminal) -> "Predictor":
+    """Open the run or ensemble that the first path names."""
     if not arguments.paths:
         raise Refused(f"`trainer {arguments.verb}` needs the folder of a run. `trainer runs` lists them.")
     checkpoint = arguments.take("checkpoint", "best" if arguments.verb == "eval" else "final")
-    for override in arguments.overrides:
-        if not any(fnmatchcase(override.key, pattern) for pattern in (*SETTABLE, *also_settable)):
-            command = f"trainer {arguments.verb}"
-            raise Refused(f"`{command}` does not take {override.key}. See `{command} --help`.")
+    arguments.allow_only(SETTABLE)
     with importing():
         from trainer.inference.runs import open_run
 
@@ -39,6 +36,7 @@ def load_run(arguments: Arguments, terminal: Terminal, also_settable: Sequence[s
 
 
 def output_path(arguments: Arguments, suffixes: Sequence[str]) -> Path | None:
+    """The file that `out=` names, which must have one of these endings and be none of the run's own."""
     out = arguments.take_path("out")
     if out and out.suffix.lower() not in suffixes:
         raise Refused(f"out={out}: expected a file that ends in {' or '.join(suffixes)}.")

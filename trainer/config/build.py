@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import urls
-from trainer.config.coerce import Mismatch, coerce, complaint
+from trainer.config.coerce import Mismatch, coerce, complaint, takes_component
 from trainer.config.component import Component
 from trainer.config.fields import Trait, declares
 from trainer.config.imports import locate
@@ -72,7 +72,8 @@ def expect(component: Component, built: Any, kind: Any, description: str) -> Any
 def checked_arguments(component: Component) -> dict[str, Any]:
     """The arguments as the types that the target asks for. An unknown or unfit one is refused."""
     target = locate(component)
-    wanted, arguments = parameters(target), {}
+    wanted = parameters(target)
+    arguments = {}
     is_well_annotated = component.is_ours or component.target.startswith("torch.optim.")
     for name, value in component.args.items():
         _refuse_lacking_secrets(value, f"{component.key}.{name}")
@@ -81,15 +82,16 @@ def checked_arguments(component: Component) -> dict[str, Any]:
             raise Refused(f"Unknown key {component.where(name)}: {component.name} takes no such argument. {hint}")
         # Users' classes often take None without saying so, and a size that is null is left to the data.
         is_checked = value is not None or (is_well_annotated and name not in SIZE_NAMES)
-        annotation = _annotation(target, wanted[name]) if name in wanted and is_checked else Any
-        annotation = list if name == "_args_" else annotation
+        annotation: Any = list if name == "_args_" else Any
+        if name in wanted and is_checked:
+            annotation = _annotation(target, wanted[name])
         try:
             arguments[name] = coerce(value, annotation)
         except Mismatch:
             raise Refused(f"{component.where(name)}: {complaint(value, annotation)}") from None
         if urls.is_url(value) and isinstance(arguments[name], Path):  # one that takes text gets the URL as it is
             fetch(arguments[name])
-        if name in wanted and _counts_by_default(wanted[name]) and isinstance(value, float) and value.is_integer():
+        if name in wanted and _defaults_to_integer(wanted[name]) and isinstance(value, float) and value.is_integer():
             arguments[name] = int(value)
     return arguments
 
@@ -100,15 +102,17 @@ def with_defaults(component: Component) -> Component:
     A saved run then depends neither on the working directory nor on the defaults of a later release.
     """
     target, checked = locate(component), checked_arguments(component)
-    paths = {name: str(value) for name, value in checked.items() if isinstance(value, Path)}
-    paths = {name: path for name, path in paths.items() if not urls.is_url(component.args[name])}
+    defaults, paths = {}, {}
     for name, parameter in parameters(target).items():
+        if component.is_ours and isinstance(parameter.default, int | float | str | tuple):
+            defaults[name] = parameter.default
+        value = checked.get(name)
         may_be_path = declares(_annotation(target, parameter), Trait.PATH_IF_IT_EXISTS)
-        if may_be_path and isinstance(checked.get(name), str) and os.path.exists(checked[name]):
-            paths[name] = os.path.abspath(checked[name])
-    defaults = {name: parameter.default for name, parameter in parameters(target).items()}
-    spelled = {name: value for name, value in defaults.items() if isinstance(value, int | float | str | tuple)}
-    return replace(component, args=(spelled if component.is_ours else {}) | component.args | paths)
+        if isinstance(value, Path) and not urls.is_url(component.args[name]):
+            paths[name] = str(value)
+        elif may_be_path and isinstance(value, str) and os.path.exists(value):
+            paths[name] = os.path.abspath(value)
+    return replace(component, args=defaults | component.args | paths)
 
 
 def parameters(target: Any) -> dict[str, Parameter]:
@@ -124,10 +128,11 @@ def parameters(target: Any) -> dict[str, Parameter]:
 
 
 def _signatures(target: Any) -> list[inspect.Signature]:
+    """The target's signature and, for as long as a class passes `**kwargs` on, those of its parents."""
     is_class = isinstance(target, type)
-    functions = (
-        [vars(base)["__init__"] for base in target.__mro__ if "__init__" in vars(base)] if is_class else [target]
-    )
+    functions = [target]
+    if is_class:
+        functions = [vars(base)["__init__"] for base in target.__mro__ if "__init__" in vars(base)]
     signatures: list[inspect.Signature] = []
     for function in functions:
         if function is object.__init__ or getattr(function, "__qualname__", "") == "Module.__init__":
@@ -141,13 +146,13 @@ def _signatures(target: Any) -> list[inspect.Signature]:
     return signatures
 
 
-def _counts_by_default(parameter: Parameter) -> bool:
-    """Whether only its default says that it takes a whole number, as which `1e3` must then arrive."""
+def _defaults_to_integer(parameter: Parameter) -> bool:
+    """Whether it has no annotation and a whole number as its default. `1e3` must then arrive as 1000."""
     return parameter.annotation is Parameter.empty and type(parameter.default) is int
 
 
 def _refuse_lacking_secrets(value: Any, key: str) -> None:
-    """A stored config leaves a `Secret` where a value is not at hand. Nested components wait until they are built."""
+    """Refuse an argument that a stored config left out as a secret. Nested components are checked when built."""
     if isinstance(value, Secret):
         raise Refused(value.lack(key))
     if isinstance(value, dict | list):
@@ -176,7 +181,7 @@ def _annotation(target: Any, parameter: Parameter) -> Any:
 
 
 def _refuse_unlike_defaults(component: Component, wanted: dict[str, Parameter]) -> None:
-    """Without annotations, a value is only suspect once the constructor has failed on it."""
+    """Once a constructor has failed, blame an argument that is no number though its default is one."""
     for name, value in component.args.items():
         if name in wanted and type(kind := wanted[name].default) in (int, float):
             try:
@@ -188,7 +193,7 @@ def _refuse_unlike_defaults(component: Component, wanted: dict[str, Parameter]) 
 def _build_nested(value: Any, parameter: Parameter | None) -> Any:
     if isinstance(value, Component):
         # An argument declared as a Component is built by the class that takes it.
-        return value if "config.component.Component" in str(parameter) else _build_or_take(value)
+        return value if parameter and takes_component(parameter.annotation) else _build_or_take(value)
     if isinstance(value, dict):
         return {name: _build_nested(child, parameter) for name, child in value.items()}
     if isinstance(value, list | tuple):
@@ -197,6 +202,6 @@ def _build_nested(value: Any, parameter: Parameter | None) -> Any:
 
 
 def _build_or_take(component: Component) -> Any:
-    """An object that is already built, such as a transform at the top of a module, stands for itself."""
+    """Build the component, unless it names an object that is built already, such as a transform in a module."""
     target = locate(component)
     return build(component) if hasattr(target, "__qualname__") or component.args else target

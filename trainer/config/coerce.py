@@ -17,6 +17,12 @@ _SEQUENCES = (tuple, list, abc.Sequence, abc.Iterable)
 _HUGE = 2**62  # a bound this large guards against overflow, and is not worth telling
 _SCALARS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 
+# Durations, each with a group for the days, hours, minutes and seconds.
+_NUMBER = r"(\d+(?:\.\d*)?(?:e-?\d+)?)"
+_WITH_UNITS = re.compile(rf"(?:{_NUMBER}d)? ?(?:{_NUMBER}h)? ?(?:{_NUMBER}m(?:in)?)? ?(?:{_NUMBER}s?)?")
+# Days need all three parts after them, since Slurm reads `1-12:00` as hours and minutes.
+_AS_A_CLOCK = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)")
+
 
 class Mismatch(Exception):
     """The value does not fit the annotation."""
@@ -77,9 +83,12 @@ def coerce(value: Any, annotation: Any) -> Any:
 
 def complaint(value: Any, annotation: Any) -> str:
     """Why the value does not fit, with the nearest valid word where the annotation lists some."""
-    words = _words(annotation)
-    hint = f" {suggest(value, words)}" if isinstance(value, str) and len(words) > 1 else ""
-    hint = " That is too large." if isinstance(value, int | float) and value >= _HUGE else hint
+    words = [word for word in literals(annotation) if isinstance(word, str)]
+    hint = ""
+    if isinstance(value, str) and len(words) > 1:
+        hint = f" {suggest(value, words)}"
+    elif isinstance(value, int | float) and value >= _HUGE:
+        hint = " That is too large."
     return f"expected {describe(annotation)}, got {'null' if value is None else repr(value)}.{hint}"
 
 
@@ -129,9 +138,8 @@ def _coerce_scalar(value: Any, kind: type) -> Any:
 
 
 def _seconds(value: Any) -> float:
-    text, number = str(value).strip().lower(), r"(\d+(?:\.\d*)?(?:e-?\d+)?)"
-    match = re.fullmatch(rf"(?:{number}d)? ?(?:{number}h)? ?(?:{number}m(?:in)?)? ?(?:{number}s?)?", text)
-    match = match or re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    text = str(value).strip().lower()
+    match = _WITH_UNITS.fullmatch(text) or _AS_A_CLOCK.fullmatch(text)
     if not match or not text:
         raise Mismatch
     return sum(float(amount or 0) * unit for amount, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
@@ -140,13 +148,23 @@ def _seconds(value: Any) -> float:
 def _bytes(value: Any) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d*)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())):
         raise Mismatch
-    return max(1, round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")))
+    amount, prefix, is_binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return max(1, round(float(amount) * (1024 if is_binary else 1000) ** power))
 
 
-def _words(annotation: Any) -> list[str]:
+def literals(annotation: Any) -> list[Any]:
+    """The values that the annotation lists, at any depth, with true and false for a `bool`."""
+    if annotation is bool:
+        return [True, False]
     if get_origin(annotation) is Literal:
-        return [word for word in get_args(annotation) if isinstance(word, str)]
-    return [word for option in get_args(annotation) for word in _words(option)]
+        return list(get_args(annotation))
+    return [value for option in get_args(annotation) for value in literals(option)]
+
+
+def takes_component(annotation: Any) -> bool:
+    """Whether the annotation asks for a `Component` at any depth, and not for what one builds."""
+    return annotation is Component or any(map(takes_component, get_args(annotation)))
 
 
 def describe(annotation: Any) -> str:

@@ -15,7 +15,7 @@ from trainer.config.files import is_packaged
 from trainer.config.options import default_class
 from trainer.config.overrides import Override, Swept, escape
 from trainer.config.project import Project
-from trainer.config.settings import DEFAULT_OPTIONS
+from trainer.config.settings import DEFAULT_OPTIONS, SECTIONS, TOP_LEVEL_KEYS
 from trainer.errors import Refused, suggest
 
 _LENGTHS = (("train", "epochs"), ("train", "steps"))
@@ -94,6 +94,7 @@ class _Composer:
                 self.draft.set((slot, "_target_"), default_class(slot), f"packaged {slot}/{option}.yaml")
 
     def override(self, overrides: Sequence[Override]) -> None:
+        """Set and delete the keys that the command line names."""
         lengths = {tuple(override.key.split(".")): override.value for override in overrides}
         self._settle_length(lengths, "on the command line")
         # A new class comes first wherever it stands, so that it clears none of the other values.
@@ -107,7 +108,7 @@ class _Composer:
             is_new = override.add or keys[0] == "hydra"  # Hydra's own section needs no +
             if not is_new and keys[0] in self.draft.own_keys:
                 self._refuse_new_key(keys, override)
-            self._merge(keys, override.value, _always(override.origin), declares=is_new)
+            self._merge(keys, override.value, _same_for_all(override.origin), declares=is_new)
 
     def take_hydras_folder(self) -> None:
         """Where `run.dir` is not set, `hydra.run.dir` stands for it, or `hydra.sweep.dir` in a sweep."""
@@ -136,7 +137,7 @@ class _Composer:
             if name in (*DEFAULT_OPTIONS, "launcher") and isinstance(value, str) and "${" not in value:  # `optim: sgd`
                 choice = Override(name, value, origin=origin((name,)))
                 self.apply(expand(self.draft.project.search, None, [choice]).steps)
-            elif value is None and name in own_keys.OUR_KEYS:
+            elif value is None and name in TOP_LEVEL_KEYS:
                 self._reset(name)
             else:
                 self._merge(tuple(str(name).split(".")), value, origin, declares=True)
@@ -145,20 +146,20 @@ class _Composer:
             self.chosen_slots |= DEFAULT_OPTIONS.keys()
 
     def _merge(self, keys: Keys, value: Any, origin: Callable[[Keys], str], declares: bool) -> None:
-        """`declares` makes an unknown top-level key one of the user's own, as a file or a `+` does."""
-        if declares and self.takes_own_keys and keys[0] not in own_keys.OUR_KEYS:
+        """Lay a value over the draft. With `declares`, an unknown top-level key becomes one of the user's own."""
+        if declares and self.takes_own_keys and keys[0] not in TOP_LEVEL_KEYS:
             self.draft.own_keys.append(keys[0])
         if not declares and keys == ("train",) and isinstance(value, dict):
             self._settle_length({("train", name): child for name, child in value.items()}, origin(keys))
         self.draft.merge(keys, copy.deepcopy(value), origin, keeps_given=declares)
 
     def _reset(self, name: str) -> None:
-        """A null undoes earlier layers, except for a section: one whose keys are all commented out reads as null."""
-        if name not in own_keys.SECTIONS and name in self.draft.values:
+        """Undo earlier layers for a null. Not for a section, which reads as null if its keys are commented out."""
+        if name not in SECTIONS and name in self.draft.values:
             self.draft.delete((name,))
 
     def _refuse_new_key(self, keys: Keys, override: Override) -> None:
-        """Nothing checks the user's own sections later, so a typo in one would go unnoticed."""
+        """Refuse a key that the user's own section lacks. Nothing checks those later, so a typo would go unnoticed."""
         for depth, name in enumerate(keys):
             node = self.draft.get(keys[:depth])
             if isinstance(node, dict) and name not in node:
@@ -166,14 +167,14 @@ class _Composer:
                 raise Refused(f"Unknown key {override.key} ({override.origin}). {hint} To add it: +{override.key}=...")
 
     def _settle_length(self, layer: dict[Keys, Any], origin: str) -> None:
-        """A layer that sets the epochs clears the steps of earlier layers, and the other way round."""
+        """Clear the steps of earlier layers if this one sets the epochs, and the other way round."""
         given = [keys for keys in _LENGTHS if layer.get(keys) is not None]
         if len(given) == 2:
             raise Refused(f"train.epochs and train.steps are both set ({origin}). Set one of them.")
-        for keys in _LENGTHS if given else ():
-            if keys not in given:
+        for keys in _LENGTHS:
+            if given and keys not in given:
                 self.draft.set(keys, None, origin)
 
 
-def _always(origin: str) -> Callable[[Keys], str]:
+def _same_for_all(origin: str) -> Callable[[Keys], str]:
     return lambda _: origin

@@ -18,7 +18,7 @@ from trainer.config.overrides import Override
 from trainer.config.settings import DEFAULT_OPTIONS
 from trainer.errors import Refused, suggest
 
-MAX_FILES = 1_000
+MAX_FILES, MAX_INCLUDE_DEPTH = 1_000, 100
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,7 @@ def expand(search: SearchPath, primary: Path | None, choices: Sequence[Override]
 
 
 def _placing_order(entry: Entry) -> tuple[bool, int, bool]:
+    """Overrides with + come first, then outer groups before nested ones, and our slots last."""
     return not entry.is_added, entry.group.count("/") + ("@" in entry.key), entry.key in DEFAULT_OPTIONS
 
 
@@ -128,9 +129,11 @@ class _Expander:
         return self.found
 
     def _file(self, path: Path, entry: Entry) -> list[Step]:
+        """The steps of a file: those of its defaults list, with its own layer among them."""
         self.files_read += 1
-        if self.files_read > MAX_FILES or len(self.including) > MAX_FILES // 10:
-            raise Refused(f"defaults ({entry.origin}): past the limit of {MAX_FILES:,} files, {MAX_FILES // 10} deep.")
+        if self.files_read > MAX_FILES or len(self.including) > MAX_INCLUDE_DEPTH:
+            limit = f"{MAX_FILES:,} files, {MAX_INCLUDE_DEPTH} deep"
+            raise Refused(f"defaults ({entry.origin}): past the limit of {limit}.")
         file = self.search.read(path)
         layer = Layer(file, entry.final_package(file.package))
         self.including.append(path)
@@ -158,6 +161,7 @@ class _Expander:
         return [step for index in sorted(expanded) for step in expanded[index]]
 
     def _overridden(self, entry: Entry) -> Entry:
+        """The entry, with the option of the override that takes its place if there is one."""
         override = self.found.overrides.get(entry.key)
         if entry.is_file or override is None or override in self.standalone or self._replaces_class(entry, override):
             return entry
@@ -183,6 +187,7 @@ class _Expander:
             raise Refused(f"defaults ({entry.origin}): {reason}. Only groups can be named here.") from None
 
     def _entry(self, entry: Entry) -> list[Step]:
+        """The steps of the file or files that the entry names."""
         if isinstance(entry.option, tuple):
             files = [replace(entry, name=f"{entry.name}/{name}", option=None, is_file=True) for name in entry.option]
             return self._list([replace(file, is_override=False) for file in files])

@@ -12,14 +12,14 @@ from trainer.config.fields import Trait, keys_with, setting_names
 from trainer.config.interpolation import Environment, Interpolator, missing_value
 from trainer.config.options import class_path
 from trainer.config.project import Project
-from trainer.config.settings import DEFAULT_OPTIONS
+from trainer.config.settings import DEFAULT_OPTIONS, SECTIONS, TOP_LEVEL_KEYS
 from trainer.errors import Refused, abridge
 
 Keys = tuple[str, ...]
 
 _MAPPINGS = (("data", "types"), ("data", "labels"))  # their keys are the user's own columns and labels
 _SLOT_KEYS = {  # those that stay when the slot gets another class
-    slot: set(setting_names(own_keys.SECTIONS[slot])) - set(keys_with(own_keys.SECTIONS[slot], Trait.FOLLOWS_TARGET))
+    slot: set(setting_names(SECTIONS[slot])) - set(keys_with(SECTIONS[slot], Trait.FOLLOWS_TARGET))
     for slot in DEFAULT_OPTIONS
 }
 
@@ -34,6 +34,7 @@ class Draft:
     project: Project = field(default_factory=Project)
 
     def get(self, keys: Keys) -> Any:
+        """The value at these keys, which may also be positions in a list; None if there is none."""
         node: Any = self.values
         for key in keys:
             if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
@@ -53,10 +54,10 @@ class Draft:
         """
         if keeps_given and value == "???" and self.has(keys):
             return
-        is_table = isinstance(value, dict) and not all(isinstance(name, str) for name in value)
-        if is_table and ".".join(keys) in own_keys.SECTIONS:
+        has_other_keys = isinstance(value, dict) and not all(isinstance(name, str) for name in value)
+        if has_other_keys and ".".join(keys) in SECTIONS:
             raise Refused(f"{keys[0]} ({origin(keys)}): every key must be text, got {abridge(value)}.")
-        if not isinstance(value, dict) or is_table or keys in _MAPPINGS:
+        if not isinstance(value, dict) or has_other_keys or keys in _MAPPINGS:
             self.set(keys, value, origin(keys))
             return
         if not isinstance(self.get(keys), dict):
@@ -96,16 +97,19 @@ class Draft:
             return values
         environment = Environment(may_lack_variables)
         interpolator = Interpolator(self.values, self.origins, self.project, self.choices, environment)
-        values |= interpolator.resolve(name for name in values if name in own_keys.OUR_KEYS)
+        values |= interpolator.resolve(name for name in values if name in TOP_LEVEL_KEYS)
         if interpolator.default_folder and isinstance(values.get("run"), dict):
             values["run"]["dir"] = values["run"].get("dir") or interpolator.default_folder
         return values
 
     def set(self, keys: Keys, value: Any, origin: str) -> None:
+        """Replace whatever is at these keys, making the mappings above it as needed."""
         for depth in range(1, len(keys)):
             if not isinstance(self.get(keys[:depth]), dict | list):
                 self.set(keys[:depth], self._mapping_named_at(keys[:depth]), origin)
         parent, key = self.get(keys[:-1]), ".".join(keys)
+        if isinstance(self.get(keys), dict | list):
+            self._forget(key)
         if isinstance(parent, list):
             if not keys[-1].isdecimal() or int(keys[-1]) >= len(parent):
                 raise Refused(f"{key} ({origin}): expected a position in a list of {len(parent)}.")
@@ -114,7 +118,6 @@ class Draft:
             if keys[-1] == "_target_" and _is_another_class(parent.get("_target_"), value):
                 self.clear_arguments(keys[:-1], f"{key}={value}")
             parent[keys[-1]] = value
-        self._forget(key)
         self.origins[key] = origin
 
     def _mapping_named_at(self, keys: Keys) -> dict[str, Any]:
@@ -124,6 +127,7 @@ class Draft:
         return copy.deepcopy(mapping) if isinstance(mapping, dict) else {}
 
     def _forget(self, key: str) -> None:
+        """Drop the origins of the key and of all keys under it."""
         for stale in [known for known in self.origins if f"{known}.".startswith(f"{key}.")]:
             del self.origins[stale]
 

@@ -27,10 +27,12 @@ class ConfigFile:
     package: str | None  # from Hydra's `# @package` header
 
     def origin(self, keys: tuple[str, ...]) -> str:
+        """The file and the line of a key, for a message."""
+        name = str(self.path)
         if is_packaged(self.path):
             name = f"packaged {self.path.relative_to(PACKAGED)}"
-        else:
-            name = str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
+        elif self.path.is_relative_to(Path.cwd()):
+            name = str(self.path.relative_to(Path.cwd()))
         return f"{name}, line {self.lines[keys]}" if keys in self.lines else name
 
 
@@ -46,6 +48,7 @@ class SearchPath:
         return cls((*first, Path.cwd() / "configs", PACKAGED))
 
     def find(self, name: str, skip: Collection[Path] = ()) -> Path | None:
+        """The first file of this name, which may lack its ending."""
         names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
         candidates = [folder / file for folder in self.folders for file in names if folder / file not in skip]
         return next((path for path in candidates if path in self.files or os.path.isfile(path)), None)
@@ -56,6 +59,7 @@ class SearchPath:
         return self.files[path]
 
     def options(self, group: str = "") -> dict[str, Path]:
+        """The file of each option of the group or, with no group, of each whole config."""
         options: dict[str, Path] = {}
         for folder in reversed(self.folders):
             kept = [path for path in self.files if path.parent == folder / group]
@@ -117,6 +121,7 @@ def summary(path: Path) -> str:
 
 
 def _walk(node: yaml.Node | None, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], int]]:
+    """The keys and the line of each value under the node."""
     children = []
     if isinstance(node, yaml.MappingNode):
         children = [(str(key.value), key, value) for key, value in node.value]
@@ -128,7 +133,7 @@ def _walk(node: yaml.Node | None, keys: tuple[str, ...]) -> Iterator[tuple[tuple
 
 
 def read_quickly(path: Path) -> dict[str, Any]:
-    """A config that this program wrote, for display only. Anything odd goes the slow way."""
+    """The values of a run's config, for display only. One with aliases or deep nesting is left to `read`'s checks."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         text, depth = path.read_bytes()[:MAX_BYTES], 0

@@ -16,9 +16,9 @@ from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue, Omega
 from trainer.concealment import HIDDEN
 from trainer.config.component import located
 from trainer.config.files import map_text
+from trainer.config.find_secrets import FromEnvironment
 from trainer.config.overrides import escape
 from trainer.config.project import Project
-from trainer.config.withholding import FromEnvironment
 from trainer.errors import Refused, suggest
 
 # OmegaConf's resolvers are global, so ours go by other names: the calling program may have Hydra's.
@@ -45,6 +45,7 @@ class Environment:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
+        """Within this block, variables give their real values and are not noted."""
         read, marks = self.read, self.marks
         self.read, self.marks = {}, {}
         try:
@@ -65,7 +66,9 @@ class Interpolator:
         environment: Environment,
     ) -> None:
         self.environment = environment
-        self.origins, self.project, self.choices = origins, project, choices
+        self.origins = origins
+        self.project = project
+        self.choices = choices
         self.default_folder: str | None = None  # made up for `${hydra:runtime.output_dir}`, so it must be the run's
         self.is_finding_folder = False
         try:

@@ -37,7 +37,7 @@ def _packaged_classes() -> dict[str, str]:
 
 @functools.cache
 def our_classes() -> dict[str, str]:
-    """The same for the options whose class is ours. Torch's have stable paths of their own."""
+    """The dotted path of each option whose class is ours. Torch's classes have stable paths of their own."""
     return {name: path for name, path in _packaged_classes().items() if path.startswith("trainer.")}
 
 

@@ -15,7 +15,8 @@ _PATH_KEY = re.compile(
     r"config|out|run\.code|model\.weights|task\.teacher|data\.val_path\.\D.*|.*[._](path|dir|root|file|folder)"
 )
 _NAME_KEY = re.compile(
-    r"keep|run\.name|sweep\.(storage|name)|data\.(target|ignore|names|column|time|split|separator|sheet)"
+    r"keep|run\.name|sweep\.(storage|name)"
+    r"|data\.(target|ignore|names|column|time|id|known|prompt|split|separator|sheet)"
 )
 _NOT_LITERAL = re.compile(r"""null|\[.*\]|choice\(.*\)|'.*'|".*\"""")
 
@@ -38,6 +39,7 @@ class Swept:
 
 
 def is_override(argument: str) -> bool:
+    """Whether the argument is `key=value` or `~key`, and not the name of a file."""
     match = _ARGUMENT.fullmatch(argument)
     return match is not None and (match[3] is not None or match[1] == "~") and not os.path.exists(argument)
 
@@ -55,6 +57,7 @@ def parse(argument: str) -> Override:
 
 
 def parse_value(key: str, text: str) -> Any:
+    """The value that the text gives this key. Paths, columns and prompts are taken as they are typed."""
     if key == "prompt" or (takes_path(key) and os.path.exists(text)):
         return escape(text)
     if key == "data.val_path" and re.fullmatch(r"\{\s*[\w-]+\s*:.*\}", text):  # several sets, by name
@@ -67,6 +70,13 @@ def parse_value(key: str, text: str) -> Any:
         return [escape(item) for item in _items(text[1:-1])]
     if (takes_path(key) or _NAME_KEY.fullmatch(key)) and not _NOT_LITERAL.fullmatch(text):
         return text if takes_path(key) or key == "sweep.storage" else escape(text)
+    # Hydra is slow to import, which a plain number or word need not wait for.
+    if re.fullmatch(r"0|[1-9][0-9]{0,30}", text):
+        return int(text)
+    if re.fullmatch(r"(0|[1-9][0-9]*)(\.[0-9]+|(\.[0-9]+)?e-?[0-9]+)", text):
+        return float(text)
+    if re.fullmatch(r"[A-Za-z][A-Za-z0-9_.]*", text) and text.lower() not in ("inf", "nan"):
+        return {"true": True, "false": False, "null": None}.get(text.lower(), text)
     if max(text.count("["), text.count("{"), text.count("(")) > 8 * MAX_DEPTH:
         raise Refused(f"{key} (on the command line) holds more than the limit of {8 * MAX_DEPTH} brackets.")
     return _parse_with_hydra(key, text)
@@ -87,9 +97,6 @@ def _items(text: str) -> list[str]:
 
 
 def _parse_with_hydra(key: str, text: str) -> Any:
-    # Hydra takes a tenth of a second to import, which a plain integer need not wait for.
-    if re.fullmatch(r"0|[1-9][0-9]{0,30}", text):
-        return int(text)
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 

@@ -3,15 +3,11 @@
 import difflib
 import re
 from collections.abc import Collection
-from dataclasses import is_dataclass
-from typing import Any, get_type_hints
+from typing import Any
 
 from trainer.config.fields import setting_names
-from trainer.config.settings import Config
+from trainer.config.settings import SECTIONS, TOP_LEVEL_KEYS
 from trainer.errors import abridge
-
-OUR_KEYS = setting_names(Config)
-SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(Config).items() if is_dataclass(kind)}
 
 _ELSEWHERE = {  # what other trainers and training scripts call our keys
     "data": "dataset datamodule",
@@ -37,7 +33,7 @@ def intended_key(name: str) -> str | None:
 
 
 def accepted(values: dict[str, Any], declared: Collection[str]) -> list[str]:
-    """The declared keys that are no mistake. One that something interpolates is meant, and a null asks for nothing."""
+    """The declared keys that are no mistake: those that are interpolated, are null, or resemble none of ours."""
     own = [name for name in values if name in declared]
     return [name for name in own if values[name] is None or _is_used(name, values) or not _is_like_ours(name)]
 
@@ -56,11 +52,12 @@ def _is_used(name: str, values: dict[str, Any]) -> bool:
 
 
 def _is_like_ours(name: str) -> bool:
-    return bool(intended_key(name)) or any(_is_near(name.lower(), ours) for ours in OUR_KEYS)
+    return bool(intended_key(name)) or any(_is_near(name.lower(), ours) for ours in TOP_LEVEL_KEYS)
 
 
 def _is_near(name: str, ours: str) -> bool:
-    """Short words need an exact rule, since a ratio puts `tags` as near to `task` as `tesk` is."""
+    """Whether the name looks like a misspelling of ours."""
+    # Short words need exact rules, since a ratio puts `tags` as near to `task` as `tesk` is.
     if sorted(name) == sorted(ours):
         return True  # letters swapped
     if len(name) == len(ours) and sum(letter != other for letter, other in zip(name, ours, strict=True)) == 1:

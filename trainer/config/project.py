@@ -17,7 +17,7 @@ from trainer.remote.copies import fetch
 
 @dataclass
 class Project:
-    """A sweep stores this, so that every trial composes from the files as they were when it began."""
+    """Where a command finds its configs. A sweep stores this, so that each trial sees the files as they first were."""
 
     search: SearchPath = field(default_factory=SearchPath.usual)
     primary: Path | None = None  # the file that `config=` names
@@ -40,7 +40,7 @@ class Project:
         return list(dict.fromkeys([*beside, self.cwd]))
 
     def to_json(self, conceal: Callable[[str], str]) -> dict[str, Any]:
-        """With each file read so far, its strings passed through `conceal`. As YAML, since keys may be numbers."""
+        """The project and each file read so far, through `conceal`. Values are YAML text, as keys may be numbers."""
         return {
             "folders": [_portable(folder) for folder in self.search.folders],
             "primary": self.primary and _portable(self.primary),
@@ -68,7 +68,7 @@ class Project:
 
 
 def _portable(path: Path) -> str:
-    """A packaged path is relative, since the package may be installed elsewhere by the time it is read."""
+    """The path as text. A packaged one is relative, since the package may be installed elsewhere later."""
     return str(path.relative_to(PACKAGED) if is_packaged(path) else path)
 
 

@@ -36,7 +36,9 @@ def from_saved(file: files.ConfigFile, overrides: Sequence[Override], trusted: b
     draft = Draft(file.values if trusted else files.map_text(file.values, lambda text: escape(unescape(text))))
     draft.origins = {".".join(keys): file.origin(keys) for keys in file.lines}
     draft = compose(overrides, start=draft)
-    return validate(draft.resolved(may_lack_variables=not _reads_environment(overrides)), draft.origins)
+    values = draft.resolved(may_lack_variables=not _reads_environment(overrides))
+    # The machine that uses a model need not have the logger that it was trained with.
+    return validate(values, draft.origins, checks_packages=any(override.key == "loggers" for override in overrides))
 
 
 def with_values(config: Config, values: dict[str, Any]) -> Config:

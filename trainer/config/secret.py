@@ -29,7 +29,7 @@ class Secret:
         return repr(self.template)
 
     def named_values(self, key: str) -> dict[str, str]:
-        """What to take a digest of, by the name under which a change is reported."""
+        """The values whose change a resume reports, each under the name that it is reported by."""
         if self.lack(key):
             return {}
         from_variables = {f"The environment variable {name}": str(value) for name, value in self.variables.items()}

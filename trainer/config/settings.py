@@ -4,7 +4,7 @@ The comment on each key, here and in the classes that slots name, is its entry i
 and the other traits around a type are explained in fields.py. The data's paths may change since its content is checked.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,10 @@ from trainer.config.fields import (
     NameOrPath,
     Trait,
     Transient,
+    annotations,
+    bare,
     keys_with,
+    setting_names,
 )
 from trainer.config.secret import Secret
 
@@ -45,14 +48,15 @@ class Slot:
 @dataclass(frozen=True)
 class DataConfig(Slot):
     path: Changeable[tuple[Path, ...] | None] = None  # The file, folder, glob or list of those to train on.
-    # The same, to validate; or several, by name.
+    # Files to validate on, or a mapping of several sets by name.
     val_path: Changeable[tuple[Path, ...] | dict[str, tuple[Path, ...]] | None] = None
-    test_path: Changeable[tuple[Path, ...] | None] = None  # The same, to test.
-    val_fraction: Fraction | None = None  # Held out of `data.path` if there is no `val_path`. By default, by source.
-    test_fraction: Fraction | None = None  # The same, to test. 0 means no such split.
+    test_path: Changeable[tuple[Path, ...] | None] = None  # Files to test on.
+    # The share of `data.path` that validates if there is no `data.val_path`. Each kind of data has its own default.
+    val_fraction: Fraction | None = None
+    test_fraction: Fraction | None = None  # The share that tests if there is no `data.test_path`. 0 means none.
     fold: tuple[Count, Count] | None = None  # `[2, 5]` validates on the second of five folds.
     split_seed: Index = 0  # Fixes which rows are held out. `seed` does not move them.
-    split_by_class_names: bool = False  # Lets the classes' names move them too, as in runs of release 0.2.0.
+    split_by_class_names: bool = False  # Holds out the rows that release 0.2.0 did, which depend on class names.
     # A count or, below 1, a share of each split to use, for a quick try.
     limit: Count | Annotated[float, Within(above=0, below=1)] | None = None
     # What each training sample counts for in the loss: `balanced` evens out the classes; or name a column or array.
@@ -60,9 +64,9 @@ class DataConfig(Slot):
     ignore_index: int | None = None  # The label that is no class. By default the loss's `ignore_index`, or -100.
     batch_size: Loading[Count] = 64  # Samples for each step, over all replicas. Evaluation takes four times as many.
     drop_last: Loading[bool] = False  # Leave out an epoch's last batch if it is short. In training only.
-    # For a slow `Dataset`, or for images. Never changes results.
+    # Processes that read a slow `Dataset` or decode images. Their number never changes a result.
     workers: Loading[Incidental[Literal["auto", 0] | Parallelism]] = "auto"
-    # Larger data stays on disk. By default half of what is free.
+    # Data larger than this stays on disk. By default half of the free memory.
     memory_limit: Loading[Incidental[Bytes | None]] = None
 
 
@@ -73,12 +77,13 @@ class ModelConfig(Slot):
 
 @dataclass(frozen=True)
 class TaskConfig(Slot):
-    # A `torch.nn` loss, or your own. By default, by task.
+    # A `torch.nn` loss, or your own. Each task has a default.
     loss: FollowsTarget[str | Component | None] = None
-    # Names, or your own. By default, by task.
+    # Names of built-in metrics, or your own. Each task has defaults.
     metrics: FollowsTarget[tuple[str | Component, ...] | None] = None
     output: int | str | None = None  # The key, attribute or position to take from a model that returns several things.
-    whole_batch: bool | Auto = "auto"  # The loss couples samples, so it gets the whole step's outputs. `auto` tests it.
+    # Whether the loss couples samples, and so must get the whole step's outputs. `auto` tests that.
+    whole_batch: bool | Auto = "auto"
 
 
 @dataclass(frozen=True)
@@ -90,24 +95,25 @@ class GroupConfig:
 
 @dataclass(frozen=True)
 class OptimConfig(Slot):
-    groups: tuple[GroupConfig, ...] = ()  # `[{match: "head.*", lr: 0.1, weight_decay: 0}]`. The first match counts.
-    freeze: tuple[str, ...] = ()  # Patterns or module names. A module that is wholly frozen runs in eval mode.
+    # Parameters with their own rate or decay: `[{match: "head.*", lr: 0.1, weight_decay: 0}]`. The first match counts.
+    groups: tuple[GroupConfig, ...] = ()
+    freeze: tuple[str, ...] = ()  # Patterns or modules not to train. A wholly frozen module runs in eval mode.
     # Updates taken in turn on each batch: `{critic: {match: "critic.*", repeat: 2, lr: 1e-4}, ...}`.
     phases: dict[str, Component | dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ScheduleConfig(Slot):
-    warmup: NonNegative = 0  # Steps or, below 1, a share of the run.
+    warmup: NonNegative = 0  # The steps over which the rate first rises or, below 1, a share of the run.
     # How often the rate moves. By default each step.
     interval: FollowsTarget[Literal["step", "epoch"] | None] = None
 
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: Index = 0  # Of low-rank adapters, which train in place of the model's own weights. 0 means none.
+    rank: Index = 0  # The rank of the adapters that train in place of the model's own weights. 0 means none.
     alpha: Positive | None = None  # An adapter's output is scaled by alpha / rank. By default twice the rank.
-    dropout: Fraction = 0  # On each adapter's input.
+    dropout: Fraction = 0  # Dropout on each adapter's input.
     match: tuple[str, ...] = ()  # Patterns of the layers to adapt. By default every linear layer but the output's.
 
     @property
@@ -119,17 +125,17 @@ class LoraConfig:
 class TrainConfig:
     epochs: Changeable[Count | None] = 10  # The length of the run and of its schedule. Setting it clears `train.steps`.
     steps: Changeable[Count | None] = None  # The length in steps. Setting it clears `train.epochs`.
-    monitor: str = "val/loss"  # Picks the best checkpoint, and drives patience, plateau and sweeps.
-    monitor_mode: Literal["auto", "min", "max"] = "auto"  # Needed only for a metric whose name does not tell.
+    monitor: str = "val/loss"  # The metric that picks the best checkpoint, and drives patience, plateau and sweeps.
+    monitor_mode: Literal["auto", "min", "max"] = "auto"  # Which way is better, if the metric's name does not tell.
     patience: Changeable[Count | None] = None  # Stop after this many evaluations without a new best.
     stop_at: Transient[Index | None] = None  # Pause at this step. For one invocation only.
     time_limit: Transient[Seconds | None] = None  # Pause after this long. For one invocation only.
-    # Smaller passes, the same gradient. `auto` halves when out of memory.
+    # Samples in each forward pass. Fewer need less memory and give the same gradient. `auto` halves when out of memory.
     micro_batch_size: Changeable[Count | Auto | None] = None
-    clip_norm: Changeable[Positive | None] = None  # A bound on the gradient's norm.
+    clip_norm: Changeable[Positive | None] = None  # Clips the gradient to this norm.
     ema: Fraction | None = None  # The decay of an average of the weights, which is then what gets scored.
-    log_every: Changeable[Count] = 50  # In steps.
-    eval_every: Changeable[Count | None] = None  # In steps. By default after each epoch.
+    log_every: Changeable[Count] = 50  # Steps between rows of the log.
+    eval_every: Changeable[Count | None] = None  # Steps between validations. By default an epoch.
     # With `data=chat`, print the answers to this many validation prompts after each evaluation.
     show_generations: Incidental[Index] = 0
     # Profile a few steps, and write a Chrome trace in the run. For one invocation only.
@@ -140,7 +146,7 @@ class TrainConfig:
 class RunnerConfig:
     device: tuple[Index, ...] | str = "auto"  # `cpu`, `cuda`, `mps`, `cuda:1` or `[0,2]`. `auto` is the best at hand.
     replicas: Parallelism | Auto = "auto"  # Processes that share each batch. `auto` is one for each GPU, or else one.
-    threads: Parallelism | Auto = "auto"  # For each replica. `auto` shares out the cores, 16 at most.
+    threads: Parallelism | Auto = "auto"  # Threads for each replica. `auto` shares out the cores, 16 at most.
     precision: Literal["auto", "fp32", "fp64", "bf16", "fp16"] = "auto"  # `auto` is 16 bits where that pays.
     compile: bool | Auto = "auto"  # Whether to use `torch.compile`. `auto` does not.
     # How replicas combine gradients. `auto` is `fsdp` if the state would not fit, else `ddp` for large models on GPUs.
@@ -153,14 +159,14 @@ class RunnerConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: Count | None = None  # Besides a checkpoint at every evaluation and at the end.
-    every_minutes: Positive | None = 5  # The same, by the clock.
+    every_steps: Count | None = None  # Steps between checkpoints, besides those at each validation and at the end.
+    every_minutes: Positive | None = 5  # Minutes between checkpoints.
     keep: Count = 2  # How many of the newest stay. The best stays too.
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    name: str = "run"  # That of the config file, if there is one.
+    name: str = "run"  # Names the default folder. By default the config file's name.
     dir: Transient[Path | None] = None  # The folder of the run or sweep. By default `runs/NAME/TIMESTAMP`.
     resume: Transient[bool] = False  # Continue `run.dir` if it holds a run, and else start it.
     code: tuple[Path, ...] = ()  # Where your modules are. By default the config's folder and the working directory.
@@ -187,12 +193,12 @@ class SweepConfig:
 @dataclass(frozen=True)
 class LauncherConfig:
     name: Literal["local", "slurm"] | None = None  # Set by `launcher=slurm`. By default, this machine.
-    nodes: Count = 1  # More than one are joined through torchrun.
-    gpus: Count | None = None  # On each node.
-    cpus: Count | None = None  # On each node. By default the cluster's choice, which is often one.
-    memory: Bytes | None = None  # On each node.
-    time: Seconds | None = None  # Before this runs out, the job saves and is requeued.
-    partition: str | None = None  # By default the cluster's choice.
+    nodes: Count = 1  # Machines. More than one are joined through torchrun.
+    gpus: Count | None = None  # GPUs on each node.
+    cpus: Count | None = None  # CPUs on each node. By default the cluster's choice, which is often one.
+    memory: Bytes | None = None  # Memory on each node.
+    time: Seconds | None = None  # The job's time limit. Before it runs out, the job saves and is requeued.
+    partition: str | None = None  # Slurm's partition. By default the cluster's choice.
     options: tuple[str, ...] | dict[str, Any] = ()  # More options for `sbatch`: `{account: lab}` or `["--qos=low"]`.
     wait: bool = True  # Follow the job until it ends.
 
@@ -205,7 +211,7 @@ class Config:
     optim: OptimConfig
     schedule: ScheduleConfig
     seed: Index = 0  # Fixes weights, order, augmentation and dropout.
-    # Sizes the run from the data.
+    # A rule that sets the batch size and the length of the run from the amount of data.
     recipe: Literal["table", "images", "text", "chat", "series", "pretrained"] | None = None
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
@@ -216,11 +222,15 @@ class Config:
     launcher: Transient[LauncherConfig] = LauncherConfig()
     # Your own `trainer.Callback`s, each a `_target_`, by name or in a list.
     callbacks: dict[str, Component | None] | tuple[Component, ...] | None = None
-    # Fed the metrics as they come.
+    # Outside services, or classes of your own, that get the metrics as they come.
     loggers: Incidental[tuple[Literal["tensorboard", "mlflow", "wandb"] | Component, ...]] = ()
-    trust: Transient[bool] = False  # Consent to build the classes that someone else's run names.
+    trust: Transient[bool] = False  # Allows building the classes that someone else's run names.
     origins: dict[str, str] = field(default_factory=dict, compare=False, repr=False, metadata={"internal": True})
     secrets: dict[str, Secret] = field(default_factory=dict, compare=False, repr=False, metadata={"internal": True})
+
+
+TOP_LEVEL_KEYS = setting_names(Config)
+SECTIONS: dict[str, Any] = {name: bare(kind) for name, kind in annotations(Config).items() if is_dataclass(bare(kind))}
 
 
 def has_trait(key: str, trait: Trait) -> bool:

@@ -4,19 +4,20 @@ import os
 from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Any, get_args, get_origin
 
-from trainer.config.coerce import Mismatch, coerce, complaint
+from trainer.config.coerce import Mismatch, coerce, complaint, takes_component
 from trainer.config.component import Component, located
 from trainer.config.fields import Trait, annotations, bare, declares, setting_names
+from trainer.config.find_secrets import find_secrets
 from trainer.config.options import class_path
 from trainer.config.own_keys import intended_key
 from trainer.config.paths import names_existing_path
 from trainer.config.settings import Config, Slot
-from trainer.config.withholding import separate
 from trainer.errors import Refused, require, suggest
 
 
-def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
-    values, secrets = separate(values)
+def validate(values: dict[str, Any], origins: dict[str, str], checks_packages: bool = True) -> Config:
+    """The config of these resolved values. `origins` says where each key was set, for the messages."""
+    values, secrets = find_secrets(values)
     config: Config = replace(_Validator(origins).section(Config, values, ""), origins=origins, secrets=secrets)
     train = config.train
     if train.epochs is None and train.steps is None:
@@ -25,12 +26,20 @@ def validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
         raise Refused(f"{located('run.resume', origins)} needs run.dir, the folder to start or continue.")
     if (config.data.val_fraction or 0) + (config.data.test_fraction or 0) >= 1:
         raise Refused(f"{located('data.val_fraction', origins)} and data.test_fraction leave nothing to train on.")
-    for name in config.loggers:
-        if isinstance(name, str):
-            require(f"{located('loggers', origins)}: {name}", name)
+    if checks_packages:
+        _require_packages(config)
     if "/" not in train.monitor:
         config = replace(config, train=replace(train, monitor=f"val/{train.monitor}"))
     return config
+
+
+def _require_packages(config: Config) -> None:
+    """Name what has to be installed at once, and before anything is downloaded."""
+    if config.model.component.target == class_path("model/huggingface"):
+        require("model=huggingface", "transformers", *(["peft"] if config.lora.rank else []))
+    for name in config.loggers:
+        if isinstance(name, str):
+            require(f"{located('loggers', config.origins)}: {name}", name)
 
 
 class _Validator:
@@ -47,8 +56,9 @@ class _Validator:
         if issubclass(kind, Slot):
             settings["component"] = replace(self._component(rest, key), siblings=tuple(names))
         elif rest:
-            unknown = str(next(iter(rest)))
-            raise Refused(f"Unknown key {located(prefix + unknown, self.origins)}. {_hint(unknown, names, prefix)}")
+            name, value = next(iter(rest.items()))
+            hint = _hint(str(name), value, names, prefix)
+            raise Refused(f"Unknown key {located(f'{prefix}{name}', self.origins)}. {hint}")
         for field in fields(kind):
             if field.name not in settings and field.default is MISSING and field.default_factory is MISSING:
                 raise Refused(f"{located(prefix + field.name, self.origins)} needs a value.")
@@ -64,7 +74,7 @@ class _Validator:
         if declares(annotation, Trait.PATH_IF_IT_EXISTS):
             value = self._argument(value, key)
         try:
-            return coerce(self._argument(value, key) if "Component" in str(annotation) else value, annotation)
+            return coerce(self._argument(value, key) if takes_component(annotation) else value, annotation)
         except Mismatch:
             raise Refused(f"{located(key, self.origins)}: {complaint(value, annotation)}") from None
 
@@ -80,6 +90,7 @@ class _Validator:
         return Component(target, arguments, self._value(partial, bool, f"{key}._partial_"), key, self.origins)
 
     def _argument(self, value: Any, key: str, guess_paths: bool = True) -> Any:
+        """The value with each `_target_` in it as a component and, with `guess_paths`, each path made absolute."""
         if isinstance(value, dict) and "_target_" in value:
             return self._component(value, key)
         if isinstance(value, dict):
@@ -91,7 +102,9 @@ class _Validator:
         return value
 
 
-def _hint(unknown: str, names: list[str], prefix: str) -> str:
-    """The nearest name, or the full key of a setting that was put in the wrong section."""
+def _hint(unknown: str, value: Any, names: list[str], prefix: str) -> str:
+    """The nearest name, or the full key of a setting that was put in the wrong section or has another tool's name."""
     intended = intended_key(unknown)
+    if unknown == "trainer" and isinstance(value, dict):  # Lightning's section
+        intended = next(filter(None, map(intended_key, value)), None)
     return f"Did you mean {intended}?" if intended else suggest(unknown, names, prefix)

@@ -16,6 +16,8 @@ from trainer.errors import Refused
 
 T = TypeVar("T")
 _TRANSFERS_AT_ONCE = 16
+# What to install for the usual kinds of URL.
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs", "http": "aiohttp requests", "https": "aiohttp requests"}
 # What the various stores call the things that change when a file does.
 _VERSION_KEYS = "ETag etag Content-MD5 md5Hash generation blob_id sha mtime LastModified Last-Modified modify".split()
 
@@ -136,8 +138,9 @@ class Remote:
         try:
             yield
         except ImportError as error:
-            hint = " Add it with: pip install s3fs" if self.url.startswith("s3") else ""
-            raise Refused(f"{self.name} needs more than is installed: {error}.{hint}") from None
+            packages = _PACKAGES.get(self.url.partition("://")[0])
+            advice = f"Add it with: pip install {packages}" if packages else str(error)
+            raise Refused(f"{self.name} needs more than is installed. {advice}") from None
         except Exception as error:  # each store's library has errors of its own
             with suppress(Exception):
                 if not self.is_object_store:

@@ -1,4 +1,4 @@
-# A starter config. Try it with `trainer check config=NAME`, then train with `trainer fit config=NAME`.
+# A starter config. Try it with `trainer check config={name}`, then train with `trainer fit config={name}`.
 # Any key can also be set on the command line, as in optim.lr=3e-4. `trainer list` shows the other options.
 defaults:
   - data: mnist         # arrays for npz, npy or safetensors files; custom for a Dataset of your own
@@ -7,7 +7,7 @@ defaults:
   - schedule: cosine
 
 model:
-  _target_: MODULE.Net  # the class in MODULE.py
+  _target_: {module}.Net  # the class in {module}.py
   hidden: 128           # any argument of its constructor; in_features and out_features come from the data
 
 data:

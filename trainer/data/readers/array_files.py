@@ -22,12 +22,13 @@ from trainer.data.readers.files import SPLIT_WORDS, digest, within
 from trainer.errors import Refused, abridge
 
 _IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
+_OTHER_DATA = "To train on other files, add config=table, config=images, config=text or config=series"
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
     """The array files among these paths, and in those of them that are folders."""
-    return within(paths, _is_array_file, "no npz, npy, safetensors or IDX files")
+    return within(paths, _is_array_file, f"no npz, npy, safetensors or IDX files. {_OTHER_DATA}")
 
 
 def read_split(files: Sequence[Path], wanted: str, notice: Callable[[str], None]) -> tuple[Arrays, dict[str, Arrays]]:
@@ -124,7 +125,7 @@ def _read(path: Path) -> Arrays:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
         reason = "it holds pickled objects or is not a NumPy file" if "pickle" in str(error) else error
         raise Refused(f"Cannot read {path}: {reason}.") from None
-    raise Refused(f"{path} is not an npz, npy, safetensors or IDX file. `trainer list` shows the other kinds of data.")
+    raise Refused(f"{path} is not an npz, npy, safetensors or IDX file. {_OTHER_DATA}.")
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:

@@ -114,13 +114,18 @@ def _table_rows(path: Path, options: Format, columns: Columns) -> Iterator[tuple
 
     given = [column for column in (columns.prompt, columns.target) if column is not None]
     # In a table of nothing but text a header looks like any other row, so it is assumed unless positions are given.
-    if options.header is None and not options.names and not any(isinstance(column, int) for column in given):
+    if options.header is None and not options.names and not any(map(_is_position, given)):
         options = replace(options, header=True)
     table, number = Shards.open([path], options, given), 0
     for chunk in table.chunks(table.names):
         for cells in zip(*(column.to_pylist() for column in chunk), strict=True):
             number += 1
             yield dict(zip(table.names, cells, strict=True)), f"{path.name}, row {number}"
+
+
+def _is_position(column: int | str) -> bool:
+    """Whether the column is given by its number, which the command line passes as text."""
+    return str(column).removeprefix("-").isdecimal()
 
 
 def _find(
@@ -130,8 +135,8 @@ def _find(
     names = list(cells)
     if given is not None and name_key(given) in cells:
         return name_key(given)
-    if isinstance(given, int) and -len(names) <= given < len(names):
-        return names[given]
+    if given is not None and _is_position(given) and -len(names) <= int(given) < len(names):
+        return names[int(given)]
     if (given is None or fallback) and (found := next((name for name in usual if name in cells), None)):
         return found
     if given is not None:

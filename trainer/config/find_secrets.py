@@ -8,23 +8,23 @@ from trainer import concealment
 from trainer.concealment import HIDDEN
 from trainer.config.fields import setting_names
 from trainer.config.overrides import escape
-from trainer.config.own_keys import SECTIONS
 from trainer.config.paths import is_local_path, names_existing_path
 from trainer.config.secret import Secret
+from trainer.config.settings import SECTIONS
 
 _NAMED_LIKE_A_SECRET = re.compile(r"[._](token|password|secret|api_?key)$")
 
 
 @dataclass(frozen=True)
 class FromEnvironment:
-    """What an interpolation that read the environment resolves to, until `separate` has judged it."""
+    """What an interpolation that read the environment resolves to, until `find_secrets` has judged it."""
 
     value: Any
     template: str
     variables: dict[str, str | None]
 
 
-def separate(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Secret]]:
+def find_secrets(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Secret]]:
     """The plain values, and the secrets among them by key.
 
     An argument whose value is not at hand stays a `Secret`, which is refused only if its class is built: predicting
@@ -69,7 +69,7 @@ def _as_secret(given: Any, key: str, is_ours: bool) -> Secret | None:
 
 
 def _is_harmless(given: FromEnvironment, key: str, is_ours: bool) -> bool:
-    """One of our own keys, a number for the optimizer or its schedule, or a local path."""
+    """Whether the value sets one of our own keys, is a number for the optimizer or its schedule, or is a local path."""
     if is_ours or (key.startswith(("optim.", "schedule.")) and isinstance(given.value, int | float)):
         return True
     if isinstance(given.value, str) and names_existing_path(given.value, key):
