@@ -3,6 +3,7 @@
 import functools
 import http.server
 import importlib.util
+import json
 import os
 import shutil
 import signal
@@ -208,6 +209,21 @@ def test_a_job_that_was_killed_as_it_started_is_not_waited_for_on_the_same_machi
     cli(f"fit run.dir={url}", BLOBS, "model._target_=doomed.Net", status=-signal.SIGKILL)
     assert os.listdir("store/run/.leases")
     assert "Waiting" not in cli(f"fit run.dir={url} train.steps=1", BLOBS).err
+
+
+def test_a_checkpoint_that_went_up_just_before_a_kill_is_not_sent_again(cli):
+    url, env = Path("store/run").absolute().as_uri(), machine("only")
+    manifest = Path("store/run/checkpoints/step-00000013/manifest.json")
+    hold_at(15)
+    job = cli.start(f"fit run.dir={url} train.steps=20", WORK, env=env).until(manifest.exists)
+    job.signal(signal.SIGKILL, whole_group=True).wait()
+    wait_for(lambda: not job.family())
+    (notes,) = Path("only/cache/remote").glob("[!.]*.json")
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"uploaded": {}}))
+    sent_at = manifest.stat().st_mtime_ns
+    let_go()
+    cli(f"resume {url}", env=env)
+    assert manifest.stat().st_mtime_ns == sent_at and Run("store/run").result["status"] == "finished"
 
 
 def test_the_cache_lets_go_of_copies_but_never_of_a_run_that_is_not_uploaded(cli):

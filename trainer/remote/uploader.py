@@ -48,6 +48,7 @@ class Uploader:
             self.uploaded: dict[str, Stamp] = notes["uploaded"]
             self._keep_lease()
             self.remote_names = set(self.remote.files())
+            self._note_whole_checkpoints()
             return
         self.lease = Lease.acquire(self.remote, self.copy.identity())
         self._keep_lease()
@@ -138,6 +139,18 @@ class Uploader:
             self.copy.pull(self.remote, lambda name: holds_run)
         self.uploaded = stamps(self.copy.path)
         self._write_notes()  # from here on, the copy is what counts
+
+    def _note_whole_checkpoints(self) -> None:
+        """Find those that went up just before a kill. If they were sent again, they would not count meanwhile."""
+        local = stamps(self.copy.path)
+        for name in self.remote_names & local.keys():
+            is_unnoted = name.endswith(f"/{MANIFEST}") and self.uploaded.get(name) != local[name]
+            if is_unnoted and CHECKPOINT_FILE.fullmatch(name) and self._has_same_content(name):
+                checkpoint = name.removesuffix(MANIFEST)
+                self.uploaded |= {file: stamp for file, stamp in local.items() if file.startswith(checkpoint)}
+
+    def _has_same_content(self, name: str) -> bool:
+        return self.remote.read(name) == (self.copy.path / name).read_bytes()
 
     def _keep_lease(self) -> None:
         def renew() -> None:
