@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from contextlib import chdir, closing, contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +49,7 @@ KINDS = {
         "config=finetune_chat model.name=tiny data.path=chats.jsonl data.val_fraction=0.2 lora.dropout=0.1"
     ),
     "ddp": Kind(f"{BLOCKS} runner.strategy=ddp", SEVERAL),
-    "fsdp": Kind(f"{BLOCKS} runner.strategy=fsdp", SEVERAL),
+    "fsdp": Kind(f"{BLOCKS} runner.strategy=fsdp train.steps=14 checkpoint.every_steps=4", SEVERAL),
     # These two are slowed down, so that a run outlasts the pause between two uploads, and Slurm's own delays.
     "bucket": Kind(f"{BLOBS} model.pause=0.05", place=Bucket),
     "slurm": Kind(f"{BLOBS} model.pause=0.05 sweep.heartbeat=1", place=Slurm),
@@ -82,7 +82,7 @@ class Case:
 
     def __init__(self, cli, kind, replicas, verb):
         self.verb, self.name = verb, f"{kind}-{replicas[-1]}-{verb}"
-        self.command = f"{VERBS[verb]} {KINDS[kind].keys} {EVERY_RUN} {replicas}"
+        self.command = f"{VERBS[verb]} {EVERY_RUN} {KINDS[kind].keys} {replicas}"
         self.untouched, began = cli.folder / self.name, time.monotonic()
         cli(self.command, f"run.dir={self.untouched}", env={"TRAINER_CACHE": f"{self.untouched}-cache"})
         self.seconds = time.monotonic() - began
@@ -108,25 +108,27 @@ def last_files(run):
 class Soak:
     def __init__(self, cli, seed):
         self.cli, self.generator, self.counts = cli, random.Random(seed), Counter()
+        self.began = time.monotonic()
         self.folders = (f"job-{number}" for number in itertools.count())
 
     def try_kind(self, kind, kills, disks):
         """Take turns with the kind's cases until so many kills and full disks have hit them."""
         cases = self._cases(kind)
-        with closing(KINDS[kind].place(self.cli, self.generator, self.counts)) as place:
+        place = KINDS[kind].place(self.cli, self.generator, self.counts)
+        with place.opened():
             while kills or disks:
                 case = next(cases)
-                print(f"{self.counts['kills']:4} kills, {self.counts['full disks']:3} full disks; now {case.name}")
+                so_far = f"{self.counts['kills']:4} kills, {self.counts['full disks']:3} full disks"
+                print(f"{time.monotonic() - self.began:4.0f} s {so_far}; now {case.name}")
                 if kills:
                     kills -= self._kill_until_finished(place, case, min(kills, MOST_KILLS_OF_A_JOB))
                 if disks:
                     disks -= self._fill_disk(place, case)
 
     def _cases(self, kind):
-        """A run and a sweep by turns, for ever."""
-        verbs, replicas = (self.generator.sample(list(options), 2) for options in (VERBS, KINDS[kind].replicas))
-        order = [*zip(replicas, verbs, strict=True), *zip(reversed(replicas), verbs, strict=True)]
-        return itertools.cycle(Case(self.cli, kind, *choice) for choice in order)
+        """A run and a sweep by turns, for ever. The seed decides which comes first, and which has more replicas."""
+        replicas, verbs = self.generator.sample(KINDS[kind].replicas, 2), self.generator.sample(list(VERBS), 2)
+        return itertools.cycle(Case(self.cli, kind, *choice) for choice in zip(replicas, verbs, strict=True))
 
     def _kill_until_finished(self, place, case, most):
         """Returns how many kills came before the job's end."""

@@ -4,7 +4,7 @@ import re
 import shutil
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import cluster
 import object_store
@@ -31,8 +31,10 @@ class Disk:
         self.cli, self.generator, self.counts = cli, generator, counts
         self.environment, self.prepare = {}, None
 
-    def close(self):
-        pass
+    @contextmanager
+    def opened(self):
+        """Run the servers that it needs."""
+        yield
 
     def location(self, folder):
         return f"{folder}/out"
@@ -84,7 +86,7 @@ class Disk:
         return True
 
     def wait_for_a_moment(self, case, job):
-        time.sleep(self.generator.uniform(0.02, 0.7 * case.seconds))
+        time.sleep(self.generator.uniform(0.02, 0.5 * case.seconds))
 
     def finish(self, case, folder):
         self.start(case, folder).wait(0)
@@ -95,17 +97,13 @@ class Bucket(Disk):
 
     needs = None if object_store.find_server() else "SeaweedFS (`weed`)"
 
-    def __init__(self, cli, generator, counts):
-        super().__init__(cli, generator, counts)
-        (cli.folder / "s3").mkdir()
-        self.server = object_store.Server(cli.folder / "s3")
-        self.server.make_bucket("bucket")
-        self.client, self.gate = self.server.client(), object_store.Gate(self.server)
-        self.environment = self.gate.environment
-
-    def close(self):
-        self.gate.close()
-        self.server.close()
+    @contextmanager
+    def opened(self):
+        (self.cli.folder / "s3").mkdir()
+        with closing(object_store.Server(self.cli.folder / "s3")) as server, closing(object_store.Gate(server)) as gate:
+            server.make_bucket("bucket")
+            self.client, self.gate, self.environment = server.client(), gate, gate.environment
+            yield
 
     def location(self, folder):
         return f"s3://bucket/{folder.name}"
@@ -136,7 +134,7 @@ class Bucket(Disk):
         if self.generator.random() < 0.25:
             time.sleep(self.generator.uniform(0.02, 1 + case.seconds))
         else:
-            moment = self.gate.writes + self.generator.randint(1, 24)
+            moment = self.gate.writes + self.generator.randint(1, 16)
             wait_for(lambda: self.gate.writes >= moment or job.status is not None)
 
 
@@ -152,16 +150,16 @@ class Slurm(Disk):
         ("requeued on Slurm", "scontrol requeue {job}"),
     )
 
-    def __init__(self, cli, generator, counts):
-        super().__init__(cli, generator, counts)
-        (cli.folder / "slurm").mkdir()
-        self.slurm = cluster.Cluster(cli.folder / "slurm")
-        self.slurm.start()
-        self.environment, self.prepare = self.slurm.environment, self.slurm.enter
-
-    def close(self):
-        self.slurm.cancel_all()
-        self.slurm.close()
+    @contextmanager
+    def opened(self):
+        (self.cli.folder / "slurm").mkdir()
+        with closing(cluster.Cluster(self.cli.folder / "slurm")) as self.slurm:
+            self.slurm.start()
+            self.environment, self.prepare = self.slurm.environment, self.slurm.enter
+            try:
+                yield
+            finally:
+                self.slurm.cancel_all()
 
     def start(self, case, folder):
         """A job that has been requeued is let start, and is followed."""

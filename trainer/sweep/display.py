@@ -59,13 +59,14 @@ class Display(Terminal):
         self.printed_at = time.monotonic()
 
     def trial_ended(self, trial: Trial, outcome: dict[str, Any]) -> None:
-        self.seen[outcome["status"]] += 1
-        if (self.live.is_started and "error" not in outcome) or not worth_a_line(self.seen[outcome["status"]]):
+        status = "finished" if outcome["status"] == "stopped_early" else outcome["status"]  # as in the ranking
+        self.seen[status] += 1
+        if (self.live.is_started and "error" not in outcome) or not worth_a_line(self.seen[status]):
             return
         setting = " ".join(f"{key}={value(choice)}" for key, choice in trial.setting.items())
         detail = outcome.get("error", "").partition("\n")[0] or number(outcome["metrics"].get(self.plan.metric))
         style = "red" if "error" in outcome else ""
-        self._print(f"{trial.folder.name}  {outcome['status']:<13}  {setting}  {detail}", style)
+        self._print(f"{trial.folder.name}  {status:<8}  {setting}  {detail}", style)
 
     def conclude(self, result: Result, ranking: list[Candidate], best: Candidate | None) -> None:
         self.live.stop()
