@@ -24,3 +24,8 @@ def is_sharded(value: Any) -> bool:
 def local_shard(tensor: Any) -> Tensor:
     """This replica's part of a tensor, sharing its memory. That is all of a tensor that is not sharded."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def whole_tensor(tensor: Any) -> Tensor:
+    """All of a tensor. If it is sharded, every replica must ask."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor

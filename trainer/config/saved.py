@@ -52,13 +52,20 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
             section = value
         elif setting in setting_names(section):
             section = replace(section, **{setting: value})
-        elif setting == "_target_":  # another class, which takes none of this one's arguments
-            section = replace(section, component=replace(section.component, target=class_path(value), args={}))
+        elif setting == "_target_":  # another class, which takes only the arguments that the user gave
+            args = section.component.args
+            given = {arg: args[arg] for arg in args if not is_packaged(config, f"{name}.{arg}")}
+            section = replace(section, component=replace(section.component, target=class_path(value), args=given))
         else:
             component = replace(section.component, args=section.component.args | {setting: value})
             section = replace(section, component=component)
         config = replace(config, **{name: section})
     return config
+
+
+def is_packaged(config: Config, key: str) -> bool:
+    """Whether the key holds a default or a packaged config's value, and not one that the user gave."""
+    return config.origins.get(key, "packaged ").startswith("packaged ")
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:

@@ -1,10 +1,8 @@
-import math
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from trainer.models.stack import STYLES, Stack
 from trainer.schema import Field, Members, Schema
 
 _EMBEDDING = 8  # values for each number
@@ -15,8 +13,7 @@ _WIDEST_OWN_INPUT = 1_024  # past this, the members share the first layer's prod
 class TabM(nn.Module):
     """An ensemble of MLPs that share their weights but for a scale and bias each, on piecewise-linear numbers.
 
-    It follows the idea of TabM, by Gorishniy, Kotelnikov and Babenko. With `stacked`, the members are instead those of
-    a `Stack`, which suits small regressions better; their number is rounded up to a multiple of its five styles.
+    It follows the idea of TabM, by Gorishniy, Kotelnikov and Babenko.
     """
 
     def __init__(
@@ -27,7 +24,6 @@ class TabM(nn.Module):
         depth: int = 2,
         members: int = 8,
         dropout: float = 0.1,
-        stacked: bool = False,
     ) -> None:
         super().__init__()
         vector = schema.input
@@ -36,11 +32,6 @@ class TabM(nn.Module):
         if min(width, depth, members) < 1:
             raise ValueError("each size must be at least 1")
         self.is_classifier = bool(schema.target and schema.target.classes and not schema.target.multi_label)
-        self.stack: Stack | None = None
-        if stacked:
-            groups = math.ceil(members / len(STYLES))
-            self.stack = Stack(vector, out_features, width, depth, groups, dropout, self.is_classifier)
-            return
         self.numbers = len(vector.columns) or vector.numel
         self.embed = _Piecewise(vector) if any(vector.bins) else None
         inputs = vector.numel + (self.embed.slopes.numel() if self.embed else 0)
@@ -51,8 +42,6 @@ class TabM(nn.Module):
         self.head_bias = nn.Parameter(torch.zeros(members, 1, out_features))
 
     def forward(self, vectors: Tensor) -> Tensor | Members:
-        if self.stack:
-            return self.stack(vectors)
         # A category or word can be absent, so dropping one makes a plausible row. A number cannot.
         parts = [vectors[:, : self.numbers], self.dropout(vectors[:, self.numbers :])]
         states = torch.cat([*parts, self.embed(vectors)] if self.embed else parts, dim=1)

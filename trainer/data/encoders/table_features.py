@@ -21,8 +21,7 @@ _BLANKS = ("", "na", "n/a", "nan", "null")
 _MOST_WORDS = 8_192
 _FITTED_VALUES = 4_000_000  # statistics come from an even sample of this many cells
 _DAY = 86_400
-_MOST_BINS, _ROWS_PER_BIN, _BINS_IN_ALL = 256, 100, 2_048
-_SMALL_TABLE, _ROWS_PER_FINE_BIN = 5_000, 40  # each row of a regression tells more than one of classes does
+_MOST_BINS, _ROWS_PER_BIN, _BINS_IN_ALL = 256, 50, 2_048
 _MOST_BINNED_COLUMNS = 128
 
 
@@ -80,8 +79,7 @@ def fit(store: Store, columns: Sequence[Column], rows: Rows, means: TargetMeans)
     cells_per_row = sum(column.width for column in columns)
     sample = rows[:: 1 + len(rows) * max(cells_per_row, 8) // _FITTED_VALUES]
     numbers = np.asfortranarray(np.concatenate(list(cache.in_pieces(store.arrays["numbers"], sample))))
-    rows_per_bin = _ROWS_PER_FINE_BIN if len(rows) <= _SMALL_TABLE and not means.target.classes else _ROWS_PER_BIN
-    bins = min(_MOST_BINS, len(sample) // rows_per_bin, _BINS_IN_ALL // max(1, numbers.shape[1]))
+    bins = min(_MOST_BINS, len(sample) // _ROWS_PER_BIN, _BINS_IN_ALL // max(1, numbers.shape[1]))
     if numbers.shape[1] > _MOST_BINNED_COLUMNS:
         bins = 0
     features = []

@@ -5,7 +5,7 @@ A config names its `recipe`. The rule then fills the keys that the user left alo
 
 from dataclasses import replace
 
-from trainer.config.saved import with_values
+from trainer.config.saved import is_packaged, with_values
 from trainer.config.settings import Config
 from trainer.data.source import Data
 from trainer.engine.recipes.images import images, pretrained
@@ -40,6 +40,6 @@ def left_to_us(config: Config, values: Values) -> Values:
     def is_left(key: str) -> bool:
         if key.endswith("._target_"):
             return is_left_to_us(config, key)
-        return config.origins.get(key, "packaged ").startswith("packaged ")
+        return is_packaged(config, key)
 
     return {key: value for key, value in values.items() if is_left(key)}

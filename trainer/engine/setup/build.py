@@ -8,6 +8,7 @@ from trainer.config.component import located
 from trainer.config.settings import Config
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data
+from trainer.engine.blending import Blending
 from trainer.engine.callbacks import Callbacks, build_callbacks
 from trainer.engine.dry_run.dry_run import DryRun
 from trainer.engine.events import Observer
@@ -25,6 +26,7 @@ from trainer.engine.shortcuts.frozen_features import use_frozen_features
 from trainer.engine.shortcuts.length_groups import group_by_length
 from trainer.engine.state import TrainState, load_part, receive
 from trainer.errors import Refused, abridge
+from trainer.models.blend.model import Blend
 from trainer.optim.averaging import WeightAverage
 from trainer.optim.groups import NamedParameters
 from trainer.optim.optimizer import Optimizer
@@ -77,6 +79,8 @@ def build(
         callbacks = build_callbacks(config.callbacks)
         if config.train.profile and group.is_leader:
             callbacks["train.profile"] = Profiler(length.steps, observer.notice)
+        if isinstance(model, Blend):
+            callbacks["model=blend"] = Blending(model, config, loader, length)
         if count := config.train.show_generations:
             callbacks["train.show_generations"] = fine_tuning.ShowGenerations(count, loader, observer.notice)
         state = TrainState(
