@@ -31,4 +31,10 @@ class _SparseLinear(nn.Module):
 
     def forward(self, indices: Tensor, values: Tensor) -> Tensor:
         values = values.to(self.weight.dtype)
-        return nn.functional.embedding_bag(indices, self.weight, per_sample_weights=values, mode="sum") + self.bias
+        offsets = None
+        if self.training and values.is_cpu:  # the backward pass would spend most of its time on the padding
+            is_real = values != 0
+            lengths = is_real.sum(1)
+            indices, values, offsets = indices[is_real], values[is_real], lengths.cumsum(0) - lengths
+        sums = nn.functional.embedding_bag(indices, self.weight, offsets, per_sample_weights=values, mode="sum")
+        return sums + self.bias

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from trainer.data import cache
 from trainer.data.encoders import calendar
+from trainer.data.ranges import ranges
 from trainer.data.readers.series.grid import Grid, Steps
 
 Values = NDArray[np.float64]
@@ -174,12 +175,6 @@ def _sample(grid: Grid, places: Steps) -> list[tuple[int, int]]:
     count = len(grid) * len(places)
     chosen = range(0, count, 1 + count // _SERIES_SAMPLED)
     return [(number % len(grid), int(places[number // len(grid)])) for number in chosen]
-
-
-def ranges(starts: Steps, stops: Steps) -> Steps:
-    """The numbers from each start up to its stop, one range after another."""
-    lengths = (stops - starts).clip(min=0)
-    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
 def _first_positive(*choices: Values) -> Values:

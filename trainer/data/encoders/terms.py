@@ -1,31 +1,22 @@
-"""Documents as bags of terms, weighted by TF-IDF: words, pairs of words, and runs of four characters within words."""
+"""Documents as bags of terms, weighted by TF-IDF."""
 
-import functools
-import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from functools import cached_property
+from itertools import chain, islice
 
 import numpy as np
 
 from trainer.data.batch import Padded
 from trainer.data.encoders.encoder import Encoder
+from trainer.data.encoders.term_counts import Numbers, TermCounter, Words, is_word, pieces_of
 from trainer.data.encoders.text import padded, spans_of
 from trainer.schema import Field, Schema
 
-# Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one. Python's `\w`
-# leaves out combining marks, without which the words of Indian scripts would fall apart.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]+\w*)*|\S")
-_PIECE = "\t"  # begins a run of characters, which tells it from a word or a pair
-_PIECE_LENGTH = 4
 # A text has more pairs and pieces than words, and they are the less reliable, so each counts for less.
 _PAIR_OR_PIECE_WEIGHT = 0.55
 _MOST_TERMS, _MOST_PARAMETERS = 200_000, 8_000_000
-_MOST_CHARACTERS_TO_LEARN_FROM = 20_000_000
-_REMEMBERED_WORDS = 1 << 17
+_CHARACTERS_IN_GROUP, _GROUPS_TO_LEARN_FROM = 500_000, 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,61 +41,87 @@ class TermEncoder(Encoder):
 
     def tokenize(self, texts: Sequence[str]) -> tuple[dict[str, np.ndarray], list[int], int]:
         """As `DocumentEncoder.tokenize`. No document is ever too long."""
-        numbers, weights = zip(*map(self._bag, texts), strict=True)
-        arrays = {"tokens": np.concatenate(numbers), "weights": np.concatenate(weights)}
-        return arrays, [len(bag) for bag in numbers], 0
+        bags = [self._bags(group) for group in _in_groups(texts)]
+        terms, weights, lengths = (np.concatenate(parts) for parts in zip(*bags, strict=True))
+        return {"tokens": terms, "weights": weights}, lengths.tolist(), 0
 
-    def _bag(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        words = _words(text)
-        within_words = chain.from_iterable(map(self._numbers_in_word, words))
-        pairs = filter(None, map(self._number_of.get, _pairs(words)))
-        numbers, counts = np.unique(np.fromiter(chain(within_words, pairs), np.int32), return_counts=True)
-        if not len(numbers):
-            return np.zeros(1, np.int32), np.zeros(1, np.float32)
-        weights = (1 + np.log(counts)) * self._weight_of[numbers]
-        return numbers, (weights / np.linalg.norm(weights)).astype(np.float32)
+    def _bags(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The documents' terms and weights, end to end, and how many each has. One with none gets one of padding."""
+        documents, terms, times = self._counter.count(Words(texts))
+        weights = (1 + np.log(times)) * self._weight_of[terms]
+        weights /= np.sqrt(np.bincount(documents, weights**2))[documents]
+        lengths = np.bincount(documents, minlength=len(texts))
+        empty = np.cumsum(lengths)[lengths == 0]
+        terms, weights = np.insert(terms, empty, 0), np.insert(weights, empty, 0)
+        return terms.astype(np.int32), weights.astype(np.float32), lengths.clip(min=1)
 
-    @functools.cached_property
-    def _number_of(self) -> dict[str, int]:
-        return {term: number for number, term in enumerate(self.terms, 1)}
+    @cached_property
+    def _counter(self) -> TermCounter:
+        return TermCounter(self.terms)
 
-    @functools.cached_property
+    @cached_property
     def _weight_of(self) -> np.ndarray:
         return np.array([0, *self.weights])
 
-    @functools.cached_property
-    def _numbers_in_word(self) -> Callable[[str], list[int]]:
-        def numbers(word: str) -> list[int]:
-            return list(filter(None, map(self._number_of.get, _terms_in_word(word))))
 
-        return functools.lru_cache(_REMEMBERED_WORDS)(numbers)
-
-
-def learn_terms(texts: Iterable[str], classes: Iterable[int]) -> dict[str, list[str] | list[float]]:
+def learn_terms(texts: Iterable[str], classes: Sequence[int]) -> dict[str, list[str] | list[float]]:
     """The `terms` and `weights` of an encoder, from training documents in random order and the class of each."""
-    by_class: dict[int, Counter[str]] = defaultdict(Counter)  # how many documents hold each term
-    terms_in_word = functools.lru_cache(_REMEMBERED_WORDS)(_terms_in_word)
-    documents = characters = 0
-    for text, label in zip(texts, classes, strict=True):
-        words = _words(text)
-        by_class[label].update({*chain.from_iterable(map(terms_in_word, set(words))), *_pairs(words)})
-        documents += 1
-        characters += len(text)
-        if characters > _MOST_CHARACTERS_TO_LEARN_FROM:
-            break
+    groups = [Words(group) for group in islice(_in_groups(texts), _GROUPS_TO_LEARN_FROM)]
+    documents = sum(group.size for group in groups)
+    _, labels = np.unique(classes[:documents], return_inverse=True)
+    class_count = int(labels.max()) + 1
 
-    overall: Counter[str] = Counter()
-    for counts in by_class.values():
-        overall.update(counts)
-    # Sorted in full, since the order in which a set gives its strings differs from process to process.
-    terms = sorted(term for term, count in overall.items() if count > 1 or _is_word(term))
-    terms.sort(key=overall.__getitem__, reverse=True)
-    terms = terms[: min(_MOST_TERMS, _MOST_PARAMETERS // len(by_class))]
-    table = np.array([[counts.get(term, 0) for term in terms] for counts in by_class.values()], np.float64)
+    candidates = _candidates(groups)
+    occurrences = list(_occurrences(candidates, groups, labels))
+    frequency = sum(np.bincount(terms, minlength=len(candidates)) for terms, _ in occurrences)
+    are_words = np.array([is_word(term) for term in candidates], bool)
+    chosen = _commonest(np.asarray(frequency), are_words, min(_MOST_TERMS, _MOST_PARAMETERS // class_count))
+
+    column_of = np.full(len(candidates), len(chosen))  # one more column takes the terms that were not chosen
+    column_of[chosen] = np.arange(len(chosen))
+    table = np.zeros((class_count, len(chosen) + 1))
+    for terms, their_labels in occurrences:
+        np.add.at(table.reshape(-1), their_labels * table.shape[1] + column_of[terms], 1.0)
+    table = table[:, :-1]
+
     inverse_frequency = 1 + np.log((1 + documents) / (1 + table.sum(0)))
-    by_kind = [1 if _is_word(term) else _PAIR_OR_PIECE_WEIGHT for term in terms]
-    weights = inverse_frequency * _relevance(table) * by_kind
-    return {"terms": terms, "weights": weights.round(4).tolist()}
+    weights = inverse_frequency * _relevance(table) * np.where(are_words[chosen], 1, _PAIR_OR_PIECE_WEIGHT)
+    return {"terms": [candidates[place] for place in chosen], "weights": weights.round(4).tolist()}
+
+
+def _in_groups(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Counting takes about a hundred bytes for each character, so a group is bounded by those."""
+    group, characters = [], 0
+    for text in texts:
+        group.append(text)
+        characters += len(text)
+        if characters >= _CHARACTERS_IN_GROUP:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group
+
+
+def _candidates(groups: list[Words]) -> list[str]:
+    """Every word, then every piece, then the pairs that recur."""
+    words = list(dict.fromkeys(chain.from_iterable(group.distinct for group in groups)))
+    pieces = dict.fromkeys(chain.from_iterable(map(pieces_of, words)))
+    return [*words, *pieces, *TermCounter(words).repeated_pairs(groups)]
+
+
+def _occurrences(terms: list[str], groups: list[Words], labels: Numbers) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For every term that a document holds, its place in `terms` and the document's label. A group at a time."""
+    counter, first_document = TermCounter(terms), 0
+    for group in groups:
+        counts = counter.count(group)
+        yield (counts.terms - 1).astype(np.int32), labels[first_document + counts.documents].astype(np.int32)
+        first_document += group.size
+
+
+def _commonest(frequency: Numbers, are_words: np.ndarray, most: int) -> Numbers:
+    """The places of the terms to keep. Ties keep their order, so that no pair is kept without its words."""
+    order = np.argsort(-frequency, kind="stable")
+    return order[((frequency > 1) | are_words)[order]][:most]
 
 
 def _relevance(table: np.ndarray) -> np.ndarray:
@@ -119,21 +136,3 @@ def _relevance(table: np.ndarray) -> np.ndarray:
     inside = table / share + 2
     outside = (table.sum(0) - table) / (1 - share) + 2
     return np.sqrt(np.abs(np.log(inside / outside)).max(0) + 0.1)
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
-
-
-def _pairs(words: list[str]) -> Iterable[str]:
-    return map(" ".join, pairwise(words))
-
-
-def _terms_in_word(word: str) -> list[str]:
-    spaced = f" {word} "
-    starts = range(len(spaced) - _PIECE_LENGTH + 1)
-    return [word, *(_PIECE + spaced[start : start + _PIECE_LENGTH] for start in starts)]
-
-
-def _is_word(term: str) -> bool:
-    return term[0] != _PIECE and " " not in term

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from trainer.data import cache
 from trainer.data.batch import Batch, Padded, floats_as
 from trainer.data.encoders.series import SeriesEncoder, Windows
-from trainer.data.encoders.series_statistics import ranges
 from trainer.data.loading.gathered import GatheredSplit
 from trainer.data.loading.order import Keys, Rows
+from trainer.data.ranges import ranges
 from trainer.data.readers.series.grid import Grid, Steps
 from trainer.data.source import Epoch
 from trainer.errors import Refused
