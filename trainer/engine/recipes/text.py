@@ -33,7 +33,8 @@ def text(data: Data, samples: int, config: Config) -> Values:
 def _bag_of_words(data: Data, samples: int, config: Config) -> Values:
     """SGD from zero stays near the solution of least norm, as an L2 penalty would. Adam overrates rare terms."""
     batch = 32 if samples < 4_000 else 64 if samples < 16_000 else 128
-    steps = max(300, 8 * samples // batch)
+    epochs = 8 if samples < 8_000 else 4
+    steps = max(300, epochs * samples // batch)
     values: Values = {"data.batch_size": batch, "train.steps": steps}
     if is_left_to_us(config, "train.steps", "train.epochs"):
         values["train.eval_every"] = math.ceil(steps / 4)  # more would let a small validation set pick by chance
