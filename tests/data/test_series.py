@@ -52,6 +52,7 @@ def test_each_store_gets_its_own_forecast_whatever_its_size_and_length(cli, rng)
     assert forecast(cli, "shops", "alone.csv").prediction.tolist() == pytest.approx(south, rel=1e-5)
     stores(rng, {"unseen": 9}).to_csv("unseen.csv", index=False)
     assert forecast(cli, "shops", "unseen.csv").prediction.mean() == pytest.approx(9, rel=0.05)
+    assert "no such series as unseen.csv (store unseen)" in cli.jobs[-1].out + cli.jobs[-1].err
 
 
 def test_a_wide_file_gives_what_a_long_one_does(cli, rng):

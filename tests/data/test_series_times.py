@@ -13,6 +13,7 @@ from trainer.data.source import Request
 from trainer.data.sources.series import Series
 from trainer.errors import Refused
 
+DAY = pd.Timedelta(days=1)
 RANDOM = np.random.default_rng(0)
 
 
@@ -51,6 +52,7 @@ SPELLINGS = {
     "quarters": ("QS", lambda times: {"year": times.year, "quarter": times.quarter}),
     "weeks": ("W-MON", weeks),
     "days of the year": ("D", lambda times: {"year": times.year, "day": times.day_of_year}),
+    "seconds of the day": ("D", lambda times: {"time": 34_200 + (times - times[0]).days / 2}),
     "years": ("YS", lambda times: {"year": times.year}),
     "steps": ("D", lambda times: {"t": (times - times[0]).days * 5}),
 }
@@ -60,6 +62,8 @@ AS_DATES = {
     "one day": ("min", lambda times: {"when": times.strftime("%Y-%m-%d"), "clock": times.strftime("%H:%M")}),
     "2024Q1": ("QS", lambda times: {"when": times.to_period("Q").astype(str)}),
     "2024-W01": ("W-MON", lambda times: {"when": times.strftime("%G-W%V")}),
+    "serial days": ("MS", lambda times: {"Month": (times - pd.Timestamp("1899-12-30")).days}),
+    "serial hours": ("h", lambda times: {"time": np.round((times - pd.Timestamp("1899-12-30")) / DAY, 6)}),
     "month ends": ("ME", lambda times: {"when": times}),
     "weekdays": ("B", lambda times: {"when": times}),
     "four weeks": ("28D", lambda times: {"when": times}),
@@ -76,7 +80,8 @@ def test_times_set_the_order_and_the_gaps_and_go_on(read, name):
     if name in SPELLINGS:
         assert beside == rows[60:].drop(columns="y").to_dict("list")
     else:
-        assert list(pd.to_datetime(beside["when"])) == list(times[60:])
+        (written,) = beside.values()
+        assert list(pd.to_datetime(written)) == list(times[60:])
 
 
 def test_months_by_name_and_a_season_without_dates(read):
@@ -112,6 +117,7 @@ def test_series_that_report_at_different_moments_are_never_merged(read):
     for rows in (
         sensors("sensor", {"a": 0, "bb": 30}).sort_values("when"),
         sensors("what", {"a": 0, "bb": 30}),
+        sensors("what", {"Oslo": 0, "Monaco": 30}),  # which begins as Monday does
         sensors("what", {"a": 0, "bb": 7, "ccc": 20}, jitter=50).sort_values("when"),
         sensors("what", {"a": 0, "bb": 0}, jitter=3_000).sort_values("when"),
     ):
@@ -122,6 +128,28 @@ def test_series_that_report_at_different_moments_are_never_merged(read):
     with pytest.raises(Refused, match=r"set data\.id=what"):
         read(in_doubt)
     assert read(in_doubt, id=[])[0].layout.frequency == Frequency("seconds", 1_800)
+
+
+@pytest.mark.parametrize(
+    ("names", "slip", "count", "notice"),
+    [
+        (["north", "south"], "NORTH", 40, None),
+        (["north", "south"], "nroth", 1, "very few rows: 'nroth' (1)"),
+        (["north", "south"], "", 2, "very few rows: '' (2)"),
+        (["A", "B"], "a", 40, "different series: 'A' and 'a'"),
+        (["Café 07", "Café 70"], "cafe-7", 40, "different series: 'Café 07' and 'cafe-7'"),
+    ],
+)
+def test_an_id_that_is_spelt_another_way_is_matched_or_pointed_out(read, capsys, names, slip, count, notice):
+    days = pd.date_range("2024-01-01", periods=90)
+    rows = pd.DataFrame({"store": np.repeat(names, 90), "when": np.tile(days, 2), "y": RANDOM.random(180)})
+    rows.loc[10 : 9 + count, "store"] = slip
+    encoder, _, _ = read(rows)
+    printed = capsys.readouterr().out
+    if notice:
+        assert len(encoder.series) == 3 and notice in printed
+    else:
+        assert len(encoder.series) == 2 and "taken as" not in printed
 
 
 def test_ids_are_told_from_other_columns(read):

@@ -1,3 +1,5 @@
+"""The default model for labelled documents."""
+
 import torch
 from torch import Tensor, nn
 

@@ -1,3 +1,5 @@
+"""A linear forecaster, which reads all columns as one tensor."""
+
 from torch import Tensor, nn
 
 from trainer.schema import Schema

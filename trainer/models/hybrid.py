@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer.models.covariates import Covariates
-from trainer.models.smoothing import TINY, ExponentialSmoothers, SeasonalAdjustment, weighted_mean
+from trainer.models.smoothing import TINY, ExponentialSmoothers, Season, SeasonalAdjustment, Smoothed, weighted_mean
 from trainer.schema import Schema
 
 _SMALLEST_UNIT = 1e-6
 _BOUND = 3
+_OUT_OF_SAMPLE = 1.2  # how much larger errors are than those in the window, to which the season was fitted
 
 
 class Hybrid(nn.Module):
@@ -20,7 +21,6 @@ class Hybrid(nn.Module):
     `learning` scales all of that: at 0 only the effects of other columns are learnt.
     """
 
-    usual_size: Tensor
     others_mean: Tensor
     others_scale: Tensor
     normal_quantiles: Tensor
@@ -52,7 +52,9 @@ class Hybrid(nn.Module):
         self.covariates = Covariates(schema) if len(past.columns) > 1 or "known" in schema.inputs else None
         self.adjustment = SeasonalAdjustment(context, horizon, schema.target.season)
         self.smoothers = ExponentialSmoothers(context, horizon)
-        features = 2 * context + 2 * horizon + 3 + len(past.columns) - 1 + (calendar.numel or 0 if calendar else 0)
+        features = 2 * (context + horizon) + 3 + len(past.columns[1:])  # as `_describe` gives them
+        if calendar:
+            features += calendar.numel or 0
         layers: list[nn.Module] = []
         for _ in range(depth):
             layers += [nn.Linear(width if layers else features, width), nn.ReLU(), nn.Dropout(dropout)]
@@ -70,59 +72,60 @@ class Hybrid(nn.Module):
     ) -> Tensor:
         """[batch, horizon, 1 + quantiles] in the target's units. Smoothing takes differences, so it needs 32 bits."""
         with torch.autocast(past.device.type, enabled=False):
-            context, seen = self.context, observed.to(past.dtype)
+            seen, others = observed.to(past.dtype), past[..., 1:]
             size = weighted_mean(past[..., 0].abs(), seen) + 1e-30
             values = past[..., 0] / size
-            values = torch.where(seen.cumsum(1) > 0, values, weighted_mean(values, seen))
+            values = torch.where(seen.cumsum(1) > 0, values, weighted_mean(values, seen))  # before the series began
             effect: Tensor | float = 0.0
             if self.covariates:
-                effects = self.relative_change * self.covariates(past[..., 1:], known, series, size / self.level)
-                values, effect = values - effects[:, :context], effects[:, context:]
-            factor, offset, adjusted, surprise = self.adjustment(values, seen)
-            forecasts, scores, variances = self.smoothers(adjusted, seen)
-            factor, offset = factor[:, context:], offset[:, context:]
+                effects = self.relative_change * self.covariates(others, known, series, size / self.level)
+                values, effect = values - effects[:, : self.context], effects[:, self.context :]
+            season = self.adjustment(values, seen)
+            smoothed = self.smoothers(season.adjusted, seen)
 
-            with torch.no_grad():
-                smoothed = _mixed(forecasts, scores.softmax(1))
-                level = smoothed[:, :1]
-                unit = weighted_mean((values - weighted_mean(values, seen)).square(), seen).sqrt() + _SMALLEST_UNIT
-                season = level * (factor - 1) + offset
-                shapes = torch.cat([(values - level) * seen, smoothed - level, season], 1) / unit
-                noise = (variances.amin(1, keepdim=True).sqrt() / unit).log().clamp(-5, 2)
-                others = ((past[:, -1, 1:] - self.others_mean) / self.others_scale).asinh()
-                facts = [unit.log().clamp(min=-7) / 3, noise, seen.mean(1, keepdim=True), others]
-                features = [shapes, (adjusted - level) * seen / unit, *facts, *([] if calendar is None else [calendar])]
-            hidden = self.body(torch.cat(features, 1))
-            correction, season_gain, surprise_gain, rescoring = self._bounded(self.head(hidden)).split(
-                self._head_sizes(), 1
-            )
-            weights = (scores + rescoring).softmax(1)
-            forecast = (
-                (_mixed(forecasts, weights) + surprise_gain * surprise) * factor
-                + offset
-                + correction * unit
-                + season_gain * season
-                + effect
-            )
+            features, unit, swing = self._describe(values, seen, others, season, smoothed)
+            hidden = self.body(features if calendar is None else torch.cat([features, calendar], 1))
+            learnt = self._bounded(self.head(hidden))
+            correction, swing_gain, surprise_gain, rescoring = learnt.split(self._head_sizes(), 1)
+            weights = (smoothed.scores + rescoring).softmax(1)
+            adjusted = _mixed(smoothed.forecasts, weights) + surprise_gain * season.surprise
+            forecast = adjusted * season.factor + season.offset + correction * unit + swing_gain * swing + effect
+
             outputs = forecast[..., None]
             if self.spread_head:
-                spread = self._spread(forecasts.detach(), weights.detach(), variances) * factor.detach()
                 widening, skew = self._bounded(self.spread_head(hidden)).tensor_split([self.horizon], 1)
-                distances = (spread * widening.exp())[..., None] * (self.normal_quantiles + skew[:, None])
-                outputs = torch.cat([outputs, outputs.detach() + distances], 2)
+                spread = (self._spread(smoothed, weights) * season.factor).detach() * widening.exp()
+                quantiles = outputs.detach() + spread[..., None] * (self.normal_quantiles + skew[:, None])
+                outputs = torch.cat([outputs, quantiles], 2)
             return size[..., None] * outputs
 
+    @torch.no_grad()
+    def _describe(
+        self, values: Tensor, seen: Tensor, others: Tensor, season: Season, smoothed: Smoothed
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The MLP's features, the standard deviation that is their unit, and what the season adds ahead."""
+        forecast = _mixed(smoothed.forecasts, smoothed.scores.softmax(1))
+        level = forecast[:, :1]
+        unit = weighted_mean((values - weighted_mean(values, seen)).square(), seen).sqrt() + _SMALLEST_UNIT
+        swing = level * (season.factor - 1) + season.offset
+        curves = [(values - level) * seen, forecast - level, swing, (season.adjusted - level) * seen]
+        noise = smoothed.variances.amin(1, keepdim=True).sqrt() / unit
+        facts = [unit.log().clamp(min=-7) / 3, noise.log().clamp(-5, 2), seen.mean(1, keepdim=True)]
+        latest_others = ((others[:, -1] - self.others_mean) / self.others_scale).asinh()
+        return torch.cat([torch.cat(curves, 1) / unit, *facts, latest_others], 1), unit, swing
+
     def _bounded(self, outputs: Tensor) -> Tensor:
-        """Merely scaled down, the outputs would grow back in training."""
+        """The outputs, squashed into a range that `learning` sets. Merely scaled down, they would grow back."""
         return self.learning * _BOUND * (outputs / _BOUND).tanh()
 
     def _head_sizes(self) -> list[int]:
         return [self.horizon, self.horizon, 1, self.smoothers.count]
 
-    def _spread(self, forecasts: Tensor, weights: Tensor, variances: Tensor) -> Tensor:
+    def _spread(self, smoothed: Smoothed, weights: Tensor) -> Tensor:
         """The standard deviation that the smoothers expect of their errors, with their disagreement."""
-        disagreement = _mixed((forecasts - _mixed(forecasts, weights)[:, None]).square(), weights)
-        return 1.2 * ((weights * variances) @ self.smoothers.variance_growth + disagreement + TINY).sqrt()
+        expected = (weights * smoothed.variances) @ self.smoothers.variance_growth
+        disagreement = _mixed((smoothed.forecasts - _mixed(smoothed.forecasts, weights)[:, None]).square(), weights)
+        return _OUT_OF_SAMPLE * (expected + disagreement + TINY).sqrt()
 
 
 def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -134,4 +137,5 @@ def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def _mixed(forecasts: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum over the smoothers."""
     return (forecasts * weights[..., None]).sum(1)

@@ -30,10 +30,10 @@ def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
 
 
 class Season(NamedTuple):
-    """A value is its adjusted value times `factor`, plus `offset`. Both run on through the horizon."""
+    """A value is its adjusted value times `factor`, plus `offset`."""
 
-    factor: Tensor
-    offset: Tensor
+    factor: Tensor  # for each step of the horizon
+    offset: Tensor  # likewise
     adjusted: Tensor  # the window without its season, and with the trend in its gaps
     surprise: Tensor  # for each step of the horizon, how far the last season lay from trend and pattern at that phase
 
@@ -52,9 +52,10 @@ class SeasonalAdjustment(nn.Module):
         self.register_buffer("recency", recency[:, None], persistent=False)
 
     def forward(self, values: Tensor, observed: Tensor) -> Season:
+        length = values.shape[1]
         if self.period == 1 or self.cycles < 2:
-            nothing = values.new_zeros(values.shape[0], len(self.phases))
-            return Season(nothing + 1, nothing, values, nothing[:, values.shape[1] :])
+            nothing = values.new_zeros(values.shape[0], len(self.phases) - length)
+            return Season(nothing + 1, nothing, values, nothing)
         trend = self._trend(values, observed)
         base = trend.detach().clamp(min=0.05)
         added, added_errors = self._pattern(values - trend, observed)
@@ -65,10 +66,9 @@ class SeasonalAdjustment(nn.Module):
         multiplies = torch.sigmoid(evidence + 1.5) * (values.amin(1, keepdim=True) > 0)
         factor = (1 + multiplies * shares).clamp(min=0.05).index_select(1, self.phases)
         offset = ((1 - multiplies) * added).index_select(1, self.phases)
-        length = values.shape[1]
         adjusted = trend.lerp((values - offset[:, :length]) / factor[:, :length], observed)
         surprise = (adjusted - trend)[:, -self.period :].index_select(1, self.phases[length:])
-        return Season(factor, offset, adjusted, surprise)
+        return Season(factor[:, length:], offset[:, length:], adjusted, surprise)
 
     def _trend(self, values: Tensor, observed: Tensor) -> Tensor:
         """The mean of the season around each step. Near either end it goes on at its overall slope."""

@@ -67,6 +67,7 @@ def cycles_for(step: float | None, length: int) -> tuple[list[str], list[str]]:
         "day_of_month": step == DAY and span >= _YEAR / 2,
         "time_of_year": DAY <= step < 28 * DAY and span >= 2 * _YEAR,
     }
-    return [name for name in at_first_step if at_first_step[name]], [
-        name for name in at_every_step if at_every_step[name]
-    ]
+    return (
+        [name for name, counts in at_first_step.items() if counts],
+        [name for name, counts in at_every_step.items() if counts],
+    )

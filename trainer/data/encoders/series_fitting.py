@@ -39,6 +39,7 @@ class Wishes:
     season: int | None
 
     def are_met_by(self, encoder: SeriesEncoder) -> bool:
+        """Whether an earlier run's encoder can serve as it is."""
         sizes = ((self.context, encoder.context), (self.horizon, encoder.horizon), (self.season, encoder.target.season))
         known = encoder.known.columns if encoder.known else ()
         return (
@@ -75,51 +76,54 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
 
 def _for_one_target_at_a_time(encoder: SeriesEncoder, grid: Grid, stops: Steps, wishes: Wishes) -> SeriesEncoder:
     """The encoder with the inputs that the model asks for by name."""
-    layout, targets = grid.layout, grid.places(wishes.targets)
+    layout, targets, lengths = grid.layout, grid.places(wishes.targets), stops - grid.starts
     context, horizon, season = encoder.context, encoder.horizon, encoder.target.season
-    mean, spread = moments(grid, stops)
+    known_columns = layout.columns_of(wishes.known)
+    other_columns = [name for name in layout.columns if name not in (*wishes.targets, *known_columns)]
+    others = _covariates(grid, stops, targets, other_columns, season, lags=range(1, context + 1))
+    known = _covariates(grid, stops, targets, known_columns, season, lags=range(context + 1))
 
-    def described(length: int, columns: list[str], first_lag: int) -> Field:
-        """Raw values, beside the mean of each column and how much it varies within a series."""
-        places = grid.places(columns)
-        within = Scales.of(grid, places, stops, 1).spread.T if columns else np.zeros(0)
-        scale = tuple(typical(spreads, float(spread[place])) for spreads, place in zip(within, places, strict=True))
-        tried = range(first_lag, context + 1)
-        lags = telling_lags(grid, targets, places, stops, season, tried) if columns else []
-        return replace(_raw_window(length, columns), mean=tuple(mean[places].tolist()), scale=scale, lags=tuple(lags))
-
-    known = layout.columns_of(wishes.known)
-    others = described(context, [name for name in layout.columns if name not in (*wishes.targets, *known)], first_lag=1)
-    scales = Scales.of(grid, targets, stops, 1)
-    level = typical(scales.level, 1.0)
-    change = level * typical(scales.change / np.where(scales.level > 0, scales.level, np.nan), 1.0)
-    past = replace(
-        _raw_window(context, [wishes.targets[0] if len(wishes.targets) == 1 else "target", *others.columns]),
-        mean=(level, *others.mean),
-        scale=(change, *others.scale),
-        lags=((), *others.lags),
-    )
-    cycles, step_cycles = calendar.cycles_for(layout.frequency.seconds, int((stops - grid.starts).max()))
+    cycles, step_cycles = calendar.cycles_for(layout.frequency.seconds, int(lengths.max()))
     step_cycles = step_cycles if "known" in wishes.arguments else []
     # With a weight for each day, this cycle would be learnt by heart if there were nothing in it.
     if "day_of_month" in step_cycles and not follows_cycle(grid, targets, stops, season, "day_of_month"):
         step_cycles.remove("day_of_month")
-    width = len(known) + calendar.width(step_cycles)
+    known_width = len(known_columns) + calendar.width(step_cycles)
+
+    lacking = {"known": not known_width, "calendar": not cycles}
     unrelated = independent_series(grid, targets, stops, lag=season if season > 1 else horizon)
-    lacking = {"known": not width, "calendar": not cycles}
     return replace(
         encoder,
-        input=past,
+        input=_target_before(others, Scales.of(grid, targets, stops, 1), wishes.targets, context),
         target=replace(encoder.target, shape=(horizon, 1), mean=(0.0,), scale=(1.0,)),
         arguments=[name for name in wishes.arguments if not lacking.get(name)],
-        known=replace(described(context + horizon, known, first_lag=0), shape=(context + horizon, width))
-        if width
-        else None,
+        known=replace(known, shape=(context + horizon, known_width)) if known_width else None,
         cycles=cycles,
         step_cycles=step_cycles,
         series=grid.keys(),
-        independent_horizons=round(unrelated * float((stops - grid.starts).mean()) / horizon, 1),
+        independent_horizons=round(unrelated * float(lengths.mean()) / horizon, 1),
     )
+
+
+def _covariates(grid: Grid, stops: Steps, targets: Steps, columns: list[str], season: int, lags: range) -> Field:
+    """Raw columns, each with its mean, how much it varies within a series, and those of `lags` that tell of targets."""
+    field = _raw_window(len(lags), columns)
+    if not columns:
+        return field
+    places = grid.places(columns)
+    mean, spread = (moment[places].tolist() for moment in moments(grid, stops))
+    within_series = Scales.of(grid, places, stops, 1).spread.T
+    scale = tuple(typical(spreads, overall) for spreads, overall in zip(within_series, spread, strict=True))
+    telling = telling_lags(grid, targets, places, stops, season, lags)
+    return replace(field, mean=tuple(mean), scale=scale, lags=tuple(telling))
+
+
+def _target_before(others: Field, scales: Scales, targets: list[str], context: int) -> Field:
+    """The context's columns. The target's mean is its typical size, and its scale the typical change at that size."""
+    level = typical(scales.level, 1.0)
+    change = level * typical(scales.change / np.where(scales.level > 0, scales.level, np.nan), 1.0)
+    field = _raw_window(context, [targets[0] if len(targets) == 1 else "target", *others.columns])
+    return replace(field, mean=(level, *others.mean), scale=(change, *others.scale), lags=((), *others.lags))
 
 
 def _raw_window(length: int, columns: list[str]) -> Field:
@@ -147,9 +151,12 @@ def _default_horizon(grid: Grid, spans: Mapping[str, tuple[Steps, Steps]], wishe
 
 def _default_context(grid: Grid, stops: Steps, horizon: int, season: int, may_be_short: bool) -> int:
     """A model that is told which steps are real can read further back than a series goes."""
+    wanted = max(7 * horizon // 2, 24)
     if may_be_short:
-        return max(min(max(7 * horizon // 2, 5 * season, 24), _LONGEST_DEFAULT_CONTEXT), 2 * season, horizon)
-    return max(1, min(max(7 * horizon // 2, 24), (int((stops - grid.starts).max()) - horizon) // 3))
+        wanted = min(max(wanted, 5 * season), _LONGEST_DEFAULT_CONTEXT)
+        return max(wanted, 2 * season, horizon)
+    longest = int((stops - grid.starts).max())
+    return max(1, min(wanted, (longest - horizon) // 3))
 
 
 def _refuse_huge_windows(context: int, horizon: int) -> None:

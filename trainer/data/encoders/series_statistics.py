@@ -131,9 +131,8 @@ def follows_cycle(grid: Grid, targets: Steps, stops: Steps, season: int, cycle: 
     for series, place in _sample(grid, targets):
         steps = np.arange(grid.starts[series], stops[series])[-_STEPS_SAMPLED:]
         if len(steps) > 4:
-            features = _plain_changes(
-                calendar.features(grid.times_at(np.full_like(steps, series), steps), [cycle]), season
-            )
+            times = grid.times_at(np.full_like(steps, series), steps)
+            features = _plain_changes(calendar.features(times, [cycle]), season)
             sums += _plain_changes(grid.filled[steps, place, None], season)[:, 0] @ features
             squares += np.square(features).sum(0)
     return bool((np.abs(sums) > _BEYOND_CHANCE * np.sqrt(squares)).any())
@@ -164,9 +163,11 @@ def independent_series(grid: Grid, places: Steps, stops: Steps, lag: int) -> flo
         if len(change) > 2 and change.std() > 0:
             changes.append((change - change.mean()) / change.std())
             moments_ago.append(grid.stops[series] - steps + ends_early_by[series] * bool(grid.layout.times))
+    # The mean product of the standardised changes of two series at one moment is their mean correlation.
     _, moment, sizes = np.unique(np.concatenate(moments_ago), return_inverse=True, return_counts=True)
     pairs = (sizes * (sizes - 1)).sum()
-    correlation = (np.square(np.bincount(moment, np.concatenate(changes))).sum() - sizes.sum()) / pairs if pairs else 0
+    products = np.square(np.bincount(moment, np.concatenate(changes))).sum() - sizes.sum()
+    correlation = products / pairs if pairs else 0
     return float(count / (1 + (count - 1) * correlation**2))
 
 

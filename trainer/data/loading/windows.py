@@ -70,19 +70,22 @@ class WindowSplit(GatheredSplit):
         return self.stops[self.grid.series_at(origins)]
 
     def _bounds_of_origins(self, span: Span, trains: bool) -> Span:
-        """Scoring takes whole horizons, or the one that starts a split which is too short for any."""
-        (starts, stops), context, horizon = span, self.encoder.context, self.encoder.horizon
-        lengths = stops - self.grid.starts
-        if not self.encoder.arguments:
-            history = context if trains or len(self.grid) == 1 else np.minimum(context, lengths // 2)
-        else:  # the model is told which steps are real, so a part of a context will do
-            history = np.minimum(max(self.encoder.target.season, context // 5), lengths // 2)
-        is_held_out = self.encoder.target.own_scales and not trains
-        first = np.where(is_held_out & (starts > self.grid.starts), starts, self.grid.starts + np.maximum(history, 1))
-        first = np.maximum(first, starts)
-        if trains:
-            return first, stops if self.encoder.arguments else stops - horizon + 1
-        return first, np.minimum(np.maximum(stops - horizon, first) + 1, stops)
+        """For each series, its first origin and the step after its last."""
+        (starts, stops), encoder = span, self.encoder
+        first = np.maximum(starts, self.grid.starts + self._least_history(stops - self.grid.starts, trains))
+        if trains:  # a model that takes one series at a time also trains on the last, partial horizons
+            return first, stops if encoder.arguments else stops - encoder.horizon + 1
+        if encoder.target.own_scales:  # whatever came before the split will do as history
+            first = np.where(starts > self.grid.starts, starts, first)
+        # Scoring takes whole horizons, or the one that starts a split which is too short for any.
+        return first, np.minimum(np.maximum(stops - encoder.horizon, first) + 1, stops)
+
+    def _least_history(self, lengths: Steps, trains: bool) -> Steps | int:
+        """How many steps a window needs before its origin."""
+        context = self.encoder.context
+        if self.encoder.arguments:  # the model is told which steps are real, so a part of a context will do
+            return (lengths // 2).clip(1, max(self.encoder.target.season, context // 5))
+        return context if trains or len(self.grid) == 1 else (lengths // 2).clip(1, context)
 
     def _samples(self, origins: Steps, most: int | None) -> Rows:
         encoder, count = self.encoder, self.encoder.samples_per_origin
@@ -92,16 +95,16 @@ class WindowSplit(GatheredSplit):
         samples: Rows = np.add.outer(origins * count, np.arange(count), dtype=number_type, casting="unsafe")
         if not (self.has_gaps and encoder.skips_blank_end):
             return samples.ravel()
-        # A window needs a value before its origin, and one within its horizon.
-        ends = np.minimum(origins + encoder.horizon, self._stops_at(origins))
-        is_useful = np.empty((len(origins), len(self.targets)), bool)
-        for column, place in enumerate(self.targets):
-            measured = np.concatenate([[0], np.cumsum(self.grid.observed[:, place])])
-            is_useful[:, column] = (measured[ends] > measured[origins]) & ~np.isnan(
-                self.grid.filled[origins - 1, place]
-            )
-            cache.release([self.grid.filled, self.grid.observed])
+        is_useful = np.stack([self._has_values_around(origins, place) for place in self.targets], 1)
         return samples[is_useful if encoder.arguments else is_useful.any(1, keepdims=True)]
+
+    def _has_values_around(self, origins: Steps, place: int) -> NDArray[np.bool_]:
+        """Whether this column has a value before each origin, and one within its horizon."""
+        ends = np.minimum(origins + self.encoder.horizon, self._stops_at(origins))
+        measured = np.concatenate([[0], np.cumsum(self.grid.observed[:, place])])
+        has_past = ~np.isnan(self.grid.filled[origins - 1, place])
+        cache.release([self.grid.filled, self.grid.observed])
+        return has_past & (measured[ends] > measured[origins])
 
 
 def sample_of(rows: NDArray[Any], most: int) -> NDArray[Any]:

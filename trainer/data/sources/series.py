@@ -20,8 +20,9 @@ from trainer.data.loading.windows import MOST_WINDOWS, Span, WindowSplit, sample
 from trainer.data.readers import files
 from trainer.data.readers.series.columns import MOST_WORDS, Named, as_stored, find_layout
 from trainer.data.readers.series.frequency import Frequency
-from trainer.data.readers.series.grid import Grid, Layout, Steps, cached_grid
-from trainer.data.readers.series.times import spell_times
+from trainer.data.readers.series.grid import Grid, Layout, Steps
+from trainer.data.readers.series.gridding import cached_grid
+from trainer.data.readers.series.times import are_dates, spell_times
 from trainer.data.readers.table.reading import TableKeys
 from trainer.data.readers.table.shards import list_files
 from trainer.data.readers.table.store import Selection, Store, cached_store
@@ -42,8 +43,8 @@ class Series(TableKeys, Source):
     known: list[int | str] = field(default_factory=list)  # Columns whose future is given, in rows with no target.
     frequency: Positive | str | None = None  # The step: `15min`, `day`, `month`... or `rows`. By default found.
     season: Count | None = None  # The steps after which a pattern repeats; 1 for none. By default found.
-    context: Count | None = None  # Steps that the model reads. By default 336, or fewer for a short series.
-    horizon: Count | None = None  # Steps that it forecasts. By default 96, or fewer for a short series.
+    context: Count | None = None  # Steps that the model reads. By default five seasons or 3.5 horizons, up to 336.
+    horizon: Count | None = None  # Steps that it forecasts. By default a twelfth of a series, up to 96.
     split_rows: tuple[Count, Index, Index] | None = None  # Steps to train, validate and test, in place of fractions.
     refit: bool | Auto = "auto"  # Train again on all rows once scored. `auto` does for `model=hybrid` on short series.
 
@@ -77,9 +78,8 @@ class Series(TableKeys, Source):
         request.notice(_describe(grid, encoder))
         details = store.details(_uses(store, encoder, named.known, request))
         data = Data(encoder.schema, splits, files.fingerprints(paths), encoder=encoder, details=details)
-        refits = (
-            bool(arguments) and np.median(ends - grid.starts) < _LONG_SERIES if self.refit == "auto" else self.refit
-        )
+        gains_from_refit = bool(arguments) and np.median(ends - grid.starts) < _LONG_SERIES
+        refits = gains_from_refit if self.refit == "auto" else self.refit
         if refits and len(spans) > 1 and not request.config.limit:
             data.refit_splits = partial(_refit_splits, grid, encoder)
         return data
@@ -98,17 +98,14 @@ class Series(TableKeys, Source):
         grid = self._other_file(paths, encoder, request)
         origins, count, horizon = _ends(grid, encoder), encoder.samples_per_origin, encoder.horizon
         _refuse_what_cannot_be_forecast(grid, encoder, origins)
+        if encoder.series and (new := np.flatnonzero(grid.places_among(encoder.series) < 0).tolist()):
+            request.notice(f"Training saw no such series as {abridge(map(grid.label, new), 3)}.")
         width = count * sum(given.numel or 0 for given in schema.inputs.values())
         at_once = max(1, _VALUES_PER_FORECAST // width)
         for start in range(0, len(grid), at_once):
             series = np.arange(start, min(start + at_once, len(grid)))
             windows = Windows(grid, origins[series].repeat(count), np.tile(np.arange(count), len(series)))
-            beside = {name: [ids[one] for one in series.repeat(horizon)] for name, ids in grid.ids.items()}
-            if grid.layout.times:
-                times = grid.times_at(series[:, None], origins[series, None] + np.arange(horizon))
-                beside |= spell_times(times.ravel(), grid.layout.times)
-            else:
-                beside["step"] = list(range(1, horizon + 1)) * len(series)
+            beside = _ids_and_times(grid, series, origins[series], horizon)
             yield Inputs(Batch(encoder.encode(windows), None, len(windows.origins)), beside)
 
     def _model_arguments(self, request: Request) -> list[str]:
@@ -167,6 +164,7 @@ class Series(TableKeys, Source):
         else:
             held = [_steps_to_hold(lengths, share) for share in (holdout.val + holdout.test, holdout.test)]
             from_end = [lengths.max(), *held, 0]
+        # `from_end` has where each split starts, and where the last one stops.
         bounds = [np.maximum(ends - steps, grid.starts) for steps in from_end]
         spans = {name: (bounds[place], bounds[place + 1]) for place, name in enumerate(("train", "val", "test"))}
         return {name: span for name, span in spans.items() if name == "train" or (span[1] > span[0]).any()}
@@ -191,8 +189,19 @@ def _ends(grid: Grid, encoder: SeriesEncoder) -> Steps:
 
 
 def _can_read(store: Store, encoder: SeriesEncoder) -> bool:
+    """Whether an encoder of evenly spaced rows finds all its columns. It then keeps its own idea of which are times."""
     stored = {(column.name, column.kind) for column in store.columns}
-    return encoder.layout.frequency.unit == "rows" and {(c.name, c.kind) for c in encoder.columns} <= stored
+    needed = {(column.name, column.kind) for column in encoder.columns}
+    return encoder.layout.frequency.unit == "rows" and needed <= stored
+
+
+def _ids_and_times(grid: Grid, series: Steps, origins: Steps, horizon: int) -> dict[str, list[Any]]:
+    """The columns that go beside the forecasts of these series, with a row for each step."""
+    ids = {name: [values[number] for number in series.repeat(horizon)] for name, values in grid.ids.items()}
+    if not grid.layout.times:
+        return ids | {"step": list(range(1, horizon + 1)) * len(series)}
+    times = grid.times_at(series[:, None], origins[:, None] + np.arange(horizon))
+    return ids | spell_times(times.ravel(), grid.layout.times)
 
 
 def _refuse_what_cannot_be_forecast(grid: Grid, encoder: SeriesEncoder, origins: Steps) -> None:
@@ -216,10 +225,14 @@ def _describe(grid: Grid, encoder: SeriesEncoder) -> str:
     layout, season = grid.layout, encoder.target.season
     count = f"{len(grid):,} series by {' and '.join(layout.ids)}" if layout.ids else "One series"
     spacing = f"in steps of {layout.frequency}" if layout.times else "in the order of the rows"
-    return f"{count}, {spacing}, with {f'a season of {season} steps' if season > 1 else 'no season'}."
+    if layout.times and not are_dates(layout.times):
+        spacing += f" of the plain numbers in {next(iter(layout.times))}"
+    seasonality = f"a season of {season} steps" if season > 1 else "no season"
+    return f"{count}, {spacing}, with {seasonality}."
 
 
 def _uses(store: Store, encoder: SeriesEncoder, known: list[str], request: Request) -> dict[str, str]:
+    """What each column is used for, to show. Tells of those that have too many words to be used."""
     layout = encoder.layout
     by_use = {
         "input": [*layout.numbers, *layout.categories],

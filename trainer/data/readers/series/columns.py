@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainer.data.readers.series.frequency import Frequency
-from trainer.data.readers.series.grid import Layout, in_time_order
-from trainer.data.readers.series.ids import find_ids
-from trainer.data.readers.series.times import are_dates, find_roles, read_times
+from trainer.data.readers.series.grid import Layout
+from trainer.data.readers.series.ids import find_ids, in_time_order
+from trainer.data.readers.series.time_columns import find_roles
+from trainer.data.readers.series.times import are_dates, read_times
 from trainer.data.readers.table.columns import Column
 from trainer.data.readers.table.spellings import READERS
 from trainer.data.readers.table.store import Store

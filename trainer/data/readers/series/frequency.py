@@ -23,8 +23,12 @@ _SPELLINGS = {
     "q|qs|qe|quarters?|quarterly": ("months", 3),
     "y|ys|ye|a|years?|yearly|annual": ("months", 12),
 }
-_NAMED_SECONDS = {"week": 7 * DAY, "day": DAY, "hour": 3_600, "minute": 60, "second": 1}
+_NAMED_SIZES = {
+    "seconds": {"week": 7 * DAY, "day": DAY, "hour": 3_600, "minute": 60},
+    "months": {"year": 12, "quarter": 3},
+}
 _SIXTIETHS = np.array([1, 2, 5, 10, 15, 20, 30])
+# The steps that a clock which wavers a little is taken to be aiming at.
 _ROUND_SECONDS = np.concatenate([_SIXTIETHS, 60 * _SIXTIETHS, 3_600 * np.array([1, 2, 3, 4, 6, 8, 12, 24, 168, 336])])
 _LONGEST_NATURAL_SEASON = 288
 
@@ -125,10 +129,12 @@ class Frequency:
         return None
 
     def __str__(self) -> str:
-        unit, count = {"number": "", "rows": "row"}.get(self.unit, self.unit[:-1]), self.count
-        sizes = {"seconds": _NAMED_SECONDS, "months": {"year": 12, "quarter": 3}}.get(self.unit, {})
-        unit, count = next(((name, count / size) for name, size in sizes.items() if count % size == 0), (unit, count))
-        return f"{count:g} {unit}{'s' * (count != 1)}" if unit else f"{count:g}"
+        if self.unit == "number":
+            return f"{self.count:g}"
+        sizes = _NAMED_SIZES.get(self.unit, {})
+        name = next((name for name, size in sizes.items() if self.count % size == 0), self.unit.removesuffix("s"))
+        count = self.count / sizes.get(name, 1)
+        return f"{count:g} {name}" if count == 1 else f"{count:g} {name}s"
 
 
 def _usual_interval(intervals: Times) -> tuple[float, bool]:

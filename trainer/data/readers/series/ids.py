@@ -3,11 +3,14 @@
 import re
 from collections.abc import Collection, Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainer.data.readers.series.times import MONTH_NAMES, Times, plain_name
+from trainer.data.readers.series.time_columns import plain_name
+from trainer.data.readers.series.times import MONTH_NAMES, Times
 from trainer.data.readers.table.store import Store
 from trainer.errors import Refused
 
@@ -28,10 +31,18 @@ def series_numbers(store: Store, ids: Sequence[str], rows: NDArray[np.integer] |
     """For each of these rows, the number of its series: from 0, in the order in which the file first has them."""
     numbers = np.zeros(len(store), np.int64)[rows]
     for name in ids:
-        values, codes = np.unique(store.values(name)[rows], return_inverse=True)
-        _, first_rows, numbers = np.unique(numbers * len(values) + codes, return_index=True, return_inverse=True)
-        numbers = np.argsort(np.argsort(first_rows))[numbers]
+        numbers = _numbered(numbers * len(store) + _numbered(store.values(name)[rows]))
     return numbers
+
+
+def in_time_order(store: Store, times: Times, ids: Sequence[str]) -> tuple[Codes, Codes]:
+    """The rows that have a time, by series and then by time, and the number of the series that each belongs to."""
+    rows = np.flatnonzero(~np.isnan(times))
+    numbers, times = series_numbers(store, ids, rows), times[rows]
+    if np.where(numbers[1:] == numbers[:-1], times[1:] >= times[:-1], numbers[1:] > numbers[:-1]).all():
+        return rows, numbers
+    order = np.lexsort((times, numbers))
+    return rows[order], numbers[order]
 
 
 def is_rare(repeats: int, rows: int) -> bool:
@@ -54,6 +65,11 @@ def find_ids(store: Store, times: Times, has_times: bool, taken: Collection[str]
         # Two stores may never have been open at once, so that the repeats do not show their column to matter.
         found += [name for name in named if found and name not in found]
     return _without_redundant(store, [name for name in found if _has_long_groups(store, [name])])
+
+
+def _numbered(values: NDArray[Any]) -> Codes:
+    """Each distinct value gets a number, in the order of first appearance."""
+    return pa.array(values).dictionary_encode().indices.to_numpy().astype(np.int64)
 
 
 def _candidates(store: Store, taken: Collection[str]) -> list[str]:
@@ -109,7 +125,7 @@ def _parting_repeats(store: Store, candidates: list[str], rows: Codes, times: Ti
 def _reports_by_turns(store: Store, name: str, rows: Codes, times: Times) -> bool:
     """Whether a column's values mark series that never report at the same moment. Refuses where that is in doubt."""
     words = store.vocabularies.get(name, [])
-    if any(word[:3].lower() in _CALENDAR_WORDS for word in words):
+    if words and all(word[:3].lower() in _CALENDAR_WORDS for word in words if word):
         return False
     numbers = series_numbers(store, [name], rows)
     if (np.diff(numbers) != 0).mean() < 0.3:  # long stretches of one value are a state of one series
@@ -119,9 +135,8 @@ def _reports_by_turns(store: Store, name: str, rows: Codes, times: Times) -> boo
         return True
     merged, apart = np.diff(times[rows]), _intervals(numbers, times[rows])
     if _steadiness(merged) < 0.7:
-        return _steadiness(apart) > max(0.5, _steadiness(merged)) or (
-            bool(words) and _levels_differ(store, rows, numbers)
-        )
+        is_steadier_apart = _steadiness(apart) > max(0.5, _steadiness(merged))
+        return is_steadier_apart or (bool(words) and _levels_differ(store, rows, numbers))
     if words and _steadiness(apart) > 0.7:
         raise Refused(
             f"The rows take turns by {name}, so each of its values may be a series that reports at its own moments. "
@@ -144,7 +159,8 @@ def _levels_differ(store: Store, rows: Codes, numbers: Codes) -> bool:
 def _intervals(numbers: Codes, times: Times) -> Times:
     """Between the successive times of each series."""
     order = np.lexsort((times, numbers))
-    return np.diff(times[order])[np.diff(numbers[order]) == 0] if len(order) > numbers.max() + 1 else np.ones(1)
+    intervals = np.diff(times[order])[np.diff(numbers[order]) == 0]
+    return intervals if len(intervals) else np.ones(1)
 
 
 def _steadiness(intervals: Times) -> float:
