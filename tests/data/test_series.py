@@ -52,18 +52,20 @@ def test_each_store_gets_its_own_forecast_whatever_its_size_and_length(cli, rng)
     assert forecast(cli, "shops", "alone.csv").prediction.tolist() == pytest.approx(south, rel=1e-5)
     stores(rng, {"unseen": 9}).to_csv("unseen.csv", index=False)
     assert forecast(cli, "shops", "unseen.csv").prediction.mean() == pytest.approx(9, rel=0.05)
-    assert "no such series as unseen.csv (store unseen)" in cli.jobs[-1].out + cli.jobs[-1].err
+    assert "forecast as new ones: (store unseen)" in cli.jobs[-1].out
 
 
 def test_a_wide_file_gives_what_a_long_one_does(cli, rng):
-    rows = stores(rng, {"a": 5, "b": 900})
+    rows = stores(rng, {"a": 5, "b": 900, "c": 40, "d": 70})
+    rows = rows[rows.date >= rows.store.map({"a": DAYS[0], "b": DAYS[0], "c": DAYS[150], "d": DAYS[262]})]
     options = "data.horizon=7 train.steps=5 data.batch_size=1000"
     long, wide = (
         fit(cli, rows, "long", options),
         fit(cli, rows.pivot(index="date", columns="store", values="sales").reset_index(), "wide", options),
     )
     assert wide.metrics == pytest.approx(long.metrics, rel=1e-3)
-    by_column = forecast(cli, "wide")[["prediction_a", "prediction_b"]].to_numpy()
+    assert wide.result["baseline"] == pytest.approx(long.result["baseline"], rel=1e-5)
+    by_column = forecast(cli, "wide").drop(columns="date").to_numpy()
     assert by_column.T.ravel() == pytest.approx(forecast(cli, "long").prediction.to_numpy(), rel=1e-4)
     assert trainer.load("wide").predict("wide.csv")[0].numpy() == pytest.approx(by_column, rel=1e-5)
 

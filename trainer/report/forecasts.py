@@ -36,7 +36,7 @@ def forecasts(trained: Predictor, split: WindowSplit, split_name: str) -> Sectio
         steps = np.arange(max(int(grid.starts[series]), origin - history), origin + encoder.horizon)
         past, place = steps[steps < split.stops[series]], grid.places([name])[0]
         actual = np.where(grid.observed[past, place], grid.filled[past, place], np.nan)
-        title = ", ".join([name, *(f"{column} {values[series]}" for column, values in grid.ids.items())])
+        title = f"{name}, {grid.spelt_ids(series)}" if grid.ids else name
         section.plots.forecast(title, _times(split, series, steps), actual, lines)
     return section
 

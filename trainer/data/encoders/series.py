@@ -87,7 +87,7 @@ class SeriesEncoder(Encoder):
         cells = past * grid.filled.shape[1] + grid.places(self.target.columns)[targets, None]
         observed = grid.observed.take(cells) & (steps >= first)
         observed[:, -1] |= ~observed.any(1)  # after a long gap, the last value is all there is to go by
-        inputs = {"past": np.nan_to_num(grid.filled.take(cells))[..., None], "observed": observed}
+        inputs = {"past": _filled_backward(grid.filled.take(cells))[..., None], "observed": observed}
         if others := self.input.columns[1:]:
             inputs["past"] = np.concatenate([inputs["past"], _or_mean(grid, past, others, self.input.mean[1:])], 2)
         if self.known:
@@ -111,6 +111,15 @@ class SeriesEncoder(Encoder):
 def _columns(grid: Grid, steps: Steps, names: tuple[str, ...]) -> NDArray[np.float32]:
     values = grid.filled.take(steps, axis=0)
     return values if list(names) == grid.layout.columns else values[..., grid.places(names)]
+
+
+def _filled_backward(windows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The blanks before a target's first value take that value, as the steps before a series do."""
+    is_blank = np.isnan(windows)
+    if not is_blank.any():
+        return windows
+    first_values = np.take_along_axis(windows, is_blank.argmin(1)[:, None], 1)
+    return np.where(is_blank, np.nan_to_num(first_values), windows)
 
 
 def _or_mean(grid: Grid, steps: Steps, names: tuple[str, ...], means: tuple[float, ...]) -> NDArray[np.float32]:

@@ -76,7 +76,8 @@ def fit_encoder(store: Store, grid: Grid, spans: Mapping[str, tuple[Steps, Steps
 
 def _for_one_target_at_a_time(encoder: SeriesEncoder, grid: Grid, stops: Steps, wishes: Wishes) -> SeriesEncoder:
     """The encoder with the inputs that the model asks for by name."""
-    layout, targets, lengths = grid.layout, grid.places(wishes.targets), stops - grid.starts
+    layout, targets = grid.layout, grid.places(wishes.targets)
+    lengths = (stops[:, None] - grid.measured_from(targets)).clip(min=0)
     context, horizon, season = encoder.context, encoder.horizon, encoder.target.season
     known_columns = layout.columns_of(wishes.known)
     other_columns = [name for name in layout.columns if name not in (*wishes.targets, *known_columns)]

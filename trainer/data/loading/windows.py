@@ -29,11 +29,11 @@ class WindowSplit(GatheredSplit):
     ) -> None:
         self.grid, self.encoder, self.stops, self.scales = grid, encoder, span[1], scales
         self.targets = grid.places(encoder.target.columns)
-        first_origins, origin_stops = self._bounds_of_origins(span, split == "train")
-        overruns = (origin_stops > first_origins) & (origin_stops - 1 + encoder.horizon > self.stops)
+        first_origins, origin_stops = bounds = self._bounds_of_origins(span, split == "train")
+        overruns = (origin_stops > first_origins) & (origin_stops - 1 + encoder.horizon > self.stops[:, None])
         self.has_gaps = any(grid.has_gaps[place] for place in self.targets)
         self.is_masked = self.has_gaps or bool(overruns.any())
-        samples = self._samples(ranges(first_origins, origin_stops), MOST_WINDOWS.get(split))
+        samples = self._samples(bounds, MOST_WINDOWS.get(split))
         if not len(samples):
             raise Refused(
                 f"{name} has {(span[1] - span[0]).max():,} steps{' at most' * (len(grid) > 1)}, too few with a value "
@@ -70,13 +70,15 @@ class WindowSplit(GatheredSplit):
         return self.stops[self.grid.series_at(origins)]
 
     def _bounds_of_origins(self, span: Span, trains: bool) -> Span:
-        """For each series, its first origin and the step after its last."""
-        (starts, stops), encoder = span, self.encoder
-        first = np.maximum(starts, self.grid.starts + self._least_history(stops - self.grid.starts, trains))
+        """[series, samples for each origin]: the first origin, and the step after the last."""
+        encoder = self.encoder
+        begins = self.grid.measured_from(self.targets) if encoder.arguments else self.grid.starts[:, None]
+        starts, stops = span[0][:, None], np.broadcast_to(span[1][:, None], begins.shape)
+        first = np.maximum(starts, begins + self._least_history(stops - begins, trains))
         if trains:  # a model that takes one series at a time also trains on the last, partial horizons
             return first, stops if encoder.arguments else stops - encoder.horizon + 1
         if encoder.target.own_scales:  # whatever came before the split will do as history
-            first = np.where(starts > self.grid.starts, starts, first)
+            first = np.where(starts > begins, starts, first)
         # Scoring takes whole horizons, or the one that starts a split which is too short for any.
         return first, np.minimum(np.maximum(stops - encoder.horizon, first) + 1, stops)
 
@@ -87,8 +89,9 @@ class WindowSplit(GatheredSplit):
             return (lengths // 2).clip(1, max(self.encoder.target.season, context // 5))
         return context if trains or len(self.grid) == 1 else (lengths // 2).clip(1, context)
 
-    def _samples(self, origins: Steps, most: int | None) -> Rows:
+    def _samples(self, bounds: Span, most: int | None) -> Rows:
         encoder, count = self.encoder, self.encoder.samples_per_origin
+        origins = ranges(bounds[0].min(1), bounds[1].max(1))
         if encoder.arguments and most:
             origins = sample_of(origins, max(1, most // count))
         number_type = np.int32 if self.grid.stops[-1] * count < 2**31 else np.int64
@@ -96,7 +99,12 @@ class WindowSplit(GatheredSplit):
         if not (self.has_gaps and encoder.skips_blank_end):
             return samples.ravel()
         is_useful = np.stack([self._has_values_around(origins, place) for place in self.targets], 1)
-        return samples[is_useful if encoder.arguments else is_useful.any(1, keepdims=True)]
+        if not encoder.arguments:
+            return samples[is_useful.any(1)].ravel()
+        series = self.grid.series_at(origins)
+        for column, (first, stop) in enumerate(zip(bounds[0].T, bounds[1].T, strict=True)):
+            is_useful[:, column] &= (origins >= first[series]) & (origins < stop[series])
+        return samples[is_useful]
 
     def _has_values_around(self, origins: Steps, place: int) -> NDArray[np.bool_]:
         """Whether this column has a value before each origin, and one within its horizon."""

@@ -66,7 +66,8 @@ class Series(TableKeys, Source):
         wishes = Wishes(targets, named.known, arguments, self.context, self.horizon, self.season)
         earlier = earlier if earlier and earlier.layout == layout and wishes.are_met_by(earlier) else None
         ends = _ends(grid, earlier) if earlier else grid.measured_until(targets)
-        spans = self._spans(grid, ends, Holdout.of(request.config, set(paths), val=0.1, test=0.2))
+        firsts = grid.measured_from(grid.places(targets)) if arguments else grid.starts[:, None]
+        spans = self._spans(grid, firsts, ends, Holdout.of(request.config, set(paths), val=0.1, test=0.2))
         encoder = earlier or fit_encoder(store, grid, spans, wishes)
 
         scales = error_scales(grid, grid.places(targets), spans["train"][1], encoder.target.season)
@@ -99,7 +100,8 @@ class Series(TableKeys, Source):
         origins, count, horizon = _ends(grid, encoder), encoder.samples_per_origin, encoder.horizon
         _refuse_what_cannot_be_forecast(grid, encoder, origins)
         if encoder.series and (new := np.flatnonzero(grid.places_among(encoder.series) < 0).tolist()):
-            request.notice(f"Training saw no such series as {abridge(map(grid.label, new), 3)}.")
+            names = abridge((f"({grid.spelt_ids(series)})" for series in new), 3)
+            request.notice(f"These series were not in training, and are forecast as new ones: {names}.")
         width = count * sum(given.numel or 0 for given in schema.inputs.values())
         at_once = max(1, _VALUES_PER_FORECAST // width)
         for start in range(0, len(grid), at_once):
@@ -149,21 +151,23 @@ class Series(TableKeys, Source):
         store = self.store_like(paths, encoder.columns, [], encoder.headerless, request)
         return cached_grid(store, encoder.layout, paths, [asdict(self), encoder.columns], request.notice)
 
-    def _spans(self, grid: Grid, ends: Steps, holdout: Holdout) -> dict[str, Span]:
-        """Every series gives up the same number of its last steps, so that series which end together split together."""
+    def _spans(self, grid: Grid, firsts: Steps, ends: Steps, holdout: Holdout) -> dict[str, Span]:
+        """Every series gives up the same number of its last steps, so that series which end together split together.
+
+        `firsts` is where each target of each series begins. The blanks before that are no part of any split's share.
+        """
         holdout.refuse_folds()
-        lengths = ends - grid.starts
+        longest = int((ends - grid.starts).max())
         if self.split_rows:
             train, val, test = self.split_rows
-            if train + val + test > lengths.max():
-                raise Refused(
-                    f"data.split_rows adds up to {train + val + test:,}, but there are {lengths.max():,} steps."
-                )
-            unused = lengths.max() - train - val - test
-            from_end = [lengths.max(), unused + val + test, unused + test, unused]
+            if train + val + test > longest:
+                raise Refused(f"data.split_rows adds up to {train + val + test:,}, but there are {longest:,} steps.")
+            unused = longest - train - val - test
+            from_end = [longest, unused + val + test, unused + test, unused]
         else:
+            lengths = (ends[:, None] - firsts).clip(min=0)
             held = [_steps_to_hold(lengths, share) for share in (holdout.val + holdout.test, holdout.test)]
-            from_end = [lengths.max(), *held, 0]
+            from_end = [longest, *held, 0]
         # `from_end` has where each split starts, and where the last one stops.
         bounds = [np.maximum(ends - steps, grid.starts) for steps in from_end]
         spans = {name: (bounds[place], bounds[place + 1]) for place, name in enumerate(("train", "val", "test"))}
@@ -223,7 +227,12 @@ def _refuse_what_cannot_be_forecast(grid: Grid, encoder: SeriesEncoder, origins:
 
 def _describe(grid: Grid, encoder: SeriesEncoder) -> str:
     layout, season = grid.layout, encoder.target.season
-    count = f"{len(grid):,} series by {' and '.join(layout.ids)}" if layout.ids else "One series"
+    if layout.ids:
+        count = f"{len(grid):,} series by {' and '.join(layout.ids)}"
+    else:
+        count = (
+            f"{encoder.samples_per_origin:,} series side by side" if encoder.samples_per_origin > 1 else "One series"
+        )
     spacing = f"in steps of {layout.frequency}" if layout.times else "in the order of the rows"
     if layout.times and not are_dates(layout.times):
         spacing += f" of the plain numbers in {next(iter(layout.times))}"

@@ -77,10 +77,22 @@ class Grid:
             self._places_among = np.array([place_of.get(key, -1) for key in self.keys()])
         return self._places_among
 
+    def spelt_ids(self, series: int) -> str:
+        """Such as `store 7, item tea`; empty for a file of one series."""
+        return ", ".join(f"{name} {values[series]}" for name, values in self.ids.items())
+
     def label(self, series: int) -> str:
-        """A series, for a message."""
-        which = ", ".join(f"{name} {values[series]}" for name, values in self.ids.items())
-        return f"{self.name} ({which})" if which else self.name
+        """A series and its file, for a message."""
+        return f"{self.name} ({self.spelt_ids(series)})" if self.ids else self.name
+
+    def measured_from(self, places: Steps) -> Steps:
+        """[series, columns]: the first step at which each has a value, or the series' stop if it has none."""
+        firsts = np.repeat(self.starts[:, None], len(places), 1)
+        for column, place in enumerate(places):
+            if self.has_gaps[place]:  # only the steps before a first value are left unfilled
+                firsts[:, column] += np.add.reduceat(np.isnan(self.filled[:, place]), self.starts, dtype=np.int64)
+                cache.release([self.filled])
+        return firsts
 
     def measured_until(self, columns: Sequence[str]) -> Steps:
         """For each series, the step after the last at which any of these columns has a value."""
