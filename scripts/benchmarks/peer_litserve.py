@@ -14,10 +14,11 @@ class Run(litserve.LitAPI):
         import torch
 
         import trainer
+        from trainer.inference.channels_last import convert_weights
 
         torch.set_num_threads(1)
         self.trained = trainer.load(sys.argv[1])
-        self.trained.speed_up()
+        convert_weights(self.trained.objective, self.trained.config)  # channels-last, as in `trainer serve`
 
     def decode_request(self, request):
         return base64.b64decode(request["image"]) if "image" in request else request

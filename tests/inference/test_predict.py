@@ -40,6 +40,33 @@ def test_arrays_in_memory_are_held_to_the_rules_of_files(cli):
         torch.testing.assert_close(trained(inputs), expected)
 
 
+def test_a_mapped_array_keeps_the_changes_that_were_made_in_memory(cli):
+    trained = trainer.load(cli.fit("run", "config=blobs.yaml train.steps=1").path)
+    np.save("x.npy", np.ones((9, 8), np.float32))
+    mapped = np.load("x.npy", mmap_mode="c")
+    mapped *= 2
+    torch.testing.assert_close(trained(mapped), trained.model(torch.full((9, 8), 2.0)).detach())
+    assert (mapped == 2).all()
+
+
+@pytest.mark.parametrize("flatten", ["flatten(1)", "view(len(images), -1)"])
+def test_images_go_channels_last_only_where_the_model_takes_that(cli, flatten):
+    Path(f"net_{flatten[:4]}.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Conv2d):\n"
+        "    def __init__(self): super().__init__(3, 3, 3)\n"
+        f"    def forward(self, images): return super().forward(images).{flatten}[:, :3]\n"
+    )
+    images = torch.rand(30, 3, 5, 5)
+    np.savez("images.npz", x=images, y=np.arange(30) % 3)
+    fit = f"data.path=images.npz model._target_=net_{flatten[:4]}.Net train.steps=1 train.micro_batch_size=2"
+    trained = trainer.load(cli.fit("run", fit).path)
+    expected, sizes = trained.model(images).detach(), []
+    trained.model.register_forward_hook(lambda model, inputs, output: sizes.append(len(output)))
+    torch.testing.assert_close(trained(images), expected)
+    assert trained.model.weight.is_contiguous() and sizes == [8, 8, 8, 6]
+
+
 def test_every_file_is_predicted_whatever_split_its_name_speaks_of(cli):
     cli.fit("run", "config=blobs.yaml")
     x = np.load("blobs.npz")["x"]

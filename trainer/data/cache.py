@@ -122,11 +122,15 @@ def clear() -> None:
 def release(arrays: Iterable[NDArray[Any]]) -> None:
     """Let go of the pages of memory-mapped arrays. They are read again when next touched."""
     for array in arrays:
-        owner: Any = array
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        if isinstance(owner, mmap.mmap):
-            owner.madvise(mmap.MADV_DONTNEED)
+        if (mapping := mapping_of(array)) is not None:
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def mapping_of(array: NDArray[Any]) -> mmap.mmap | None:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner if isinstance(owner, mmap.mmap) else None
 
 
 def in_pieces(array: NDArray[Any], rows: NDArray[np.integer] | None = None) -> Iterator[NDArray[Any]]:

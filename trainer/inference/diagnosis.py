@@ -57,7 +57,7 @@ def diagnose(trained: Predictor, data: Data, split: str, most_values: float = _M
     worst: list[tuple[float, int, Any]] = []
     has_row_for_each_sample = True
     with closing(trained.evaluator(data).loader.steps(split, batch_size=trained.batch_size)) as steps:
-        for parts in infer(trained.objective, (step.batch for step in steps), compare, None):
+        for parts in infer(trained.objective, (step.batch for step in steps), compare, trained.micro_batch_size):
             for batch, (predicted, actual) in parts:
                 has_row_for_each_sample &= len(actual) == batch.size
                 if has_row_for_each_sample:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from trainer import urls
+from trainer.data import cache
 from trainer.data.batch import Batch, Padded, leaves
 from trainer.data.encoders import arrays
 from trainer.data.encoders.encoder import Encoder
@@ -135,7 +136,9 @@ def _stacked(values: Any, field: Field, name: str) -> Any:
 def _as_array(values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
+    array = np.asarray(values)
+    # Reading lets go of a mapping's pages, and with them of whatever the caller changed in memory only.
+    return array.copy() if array.flags.writeable and cache.mapping_of(array) is not None else array
 
 
 def _piece(inputs: Any) -> Inputs:

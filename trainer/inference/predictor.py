@@ -1,14 +1,12 @@
 """A run's model with its preprocessing, ready to predict."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from trainer.config.imports import expose_user_code
@@ -18,7 +16,7 @@ from trainer.data.batch import Batch, concatenate, floats_as, leaves, map_tensor
 from trainer.data.encoders.arrays import may_be_padded
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.load import load_data
-from trainer.data.loading.gathered import GatheredSplit, arrange
+from trainer.data.loading.gathered import GatheredSplit
 from trainer.data.loading.samples import named_inputs
 from trainer.data.seen_rows import unseen_test_rows
 from trainer.data.source import Data, Inputs, Request, Source, Split
@@ -29,10 +27,10 @@ from trainer.engine.loader import Loader
 from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.setup.build_objective import build_objective
 from trainer.engine.setup.prepare import open_source
-from trainer.engine.shortcuts.convolutions import speed_up_convolutions
 from trainer.engine.shortcuts.cpu_kernels import fast_cpu_kernels
 from trainer.engine.state import load_scored
 from trainer.errors import Refused, abridge
+from trainer.inference import channels_last
 from trainer.inference.columns import Columns, as_table, flattened, with_inputs
 from trainer.inference.inputs import InputReader
 from trainer.inference.lengths import predict_by_length
@@ -93,10 +91,15 @@ class Predictor:
         return list({column.name: column for column in columns}.values())
 
     @property
+    def micro_batch_size(self) -> int | None:
+        micro = self.config.train.micro_batch_size
+        return micro if isinstance(micro, int) else None
+
+    @property
     def batch_size(self) -> int:
         """The samples that go through the model at once: more than in training, since no activations are kept."""
         is_table = self.encoder and self.encoder.kind == "table"  # its batches are small for more steps, not for memory
-        return max(4 * self.config.data.batch_size, _LEAST_ROWS_AT_ONCE if is_table else 1)
+        return max(4 * (self.micro_batch_size or self.config.data.batch_size), _LEAST_ROWS_AT_ONCE if is_table else 1)
 
     def __call__(self, inputs: Any) -> Any:
         """The model's output, on the CPU."""
@@ -150,27 +153,17 @@ class Predictor:
         if self.task.takes_mask and any(field.has_mask and may_be_padded(values) for field, values in fields):
             raise Refused("Some sequences end in zeros, which may be padding. Give a `mask` that is true elsewhere.")
         batch = Batch(floats_as(self.runner.dtype, inputs), None, len(next(leaves(inputs))))
-        (parts,) = infer(self.objective, [batch], self._output_on_cpu, self.batch_size)
+        is_cut = batch.size > self.batch_size and batch.has_rows()  # a batch of graphs has none
+        (parts,) = infer(self.objective, [batch], self._output_on_cpu, self.batch_size if is_cut else None)
         return concatenate(parts) if parts else None
 
     @contextmanager
     def tuned(self) -> Iterator[None]:
         """Set the model and the process up for speed, as in training. The model keeps its new layout afterwards."""
         with self.runner.tuned():
-            self.speed_up()
+            channels_last.convert_weights(self.objective, self.config)
             with fast_cpu_kernels(self.runner, self.model):
                 yield
-
-    def speed_up(self) -> None:
-        """Give convolutions the faster layout that they have in training, where a blank batch shows that it works."""
-        fields = self.schema.inputs.values()
-        has_convolutions = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
-        if has_convolutions and all(field.dtype == "float32" and field.numel for field in fields):
-            blank = arrange([torch.zeros(2, *filter(None, field.shape)) for field in fields], self.schema)
-            batch = self.runner.place(Batch(floats_as(self.runner.dtype, blank), None, 2))
-            with suppress(TypeError, RuntimeError):  # not every model can be copied
-                copy = deepcopy(self.model)
-                speed_up_convolutions(self.model, copy, lambda: self.task.forward(copy, batch), self.config)
 
     def source(self) -> tuple[Source, Request]:
         """The run's kind of data, and how it is to be read."""
@@ -179,9 +172,8 @@ class Predictor:
     def evaluator(self, data: Data) -> Evaluator:
         """One that scores this model on the data."""
         loader = Loader(replace(data, schema=self.schema), self.config.data, self.config.seed, self.runner)
-        micro = self.config.train.micro_batch_size
         phases: list[str | None] = [*self.config.optim.phases] or [None]
-        return Evaluator(self.objective, loader, phases, micro if isinstance(micro, int) else None)
+        return Evaluator(self.objective, loader, phases, self.micro_batch_size)
 
     def labelled(self, paths: Sequence[Path]) -> Split:
         """Other files with targets, read as a test split is in training."""
@@ -204,6 +196,10 @@ class Predictor:
     def _source(self) -> tuple[Source, Request]:
         return open_source(self.config, self.observer)
 
+    @cached_property
+    def _output(self) -> Callable[[Batch], Any]:
+        return channels_last.converting_images(self.objective)
+
     @property
     def _predicts_sequences(self) -> bool:
         target = self.schema.target
@@ -216,7 +212,7 @@ class Predictor:
         return predict_by_length(predict, inputs, self.schema) if self._predicts_sequences else predict(inputs)
 
     def _output_on_cpu(self, batch: Batch) -> Any:
-        return map_tensors(lambda tensor: tensor.detach().cpu(), self.objective.output(batch))
+        return map_tensors(lambda tensor: tensor.detach().cpu(), self._output(batch))
 
 
 def load(

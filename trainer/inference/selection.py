@@ -194,8 +194,13 @@ def _copy(members: list[tuple[Path, float]], folder: Path) -> None:
     for name in _IDENTITY:
         if (members[0][0] / name).exists():
             shutil.copy(members[0][0] / name, folder)
-    listed = [{"run": str(Path(*run.absolute().parts[-3:])), "weight": weight} for run, weight in members]
+    listed = [{"run": _name(run), "weight": weight} for run, weight in members]
     disk.write_json(folder / ENSEMBLE_FILE, {"format": FORMAT, "members": listed})
+
+
+def _name(run: Path) -> str:
+    """As it was typed or, of a whole path, the end, which does not tell where the user keeps things."""
+    return str(Path(*run.parts[-3:]) if run.is_absolute() else run)
 
 
 def _evaluate(folder: Path, overrides: Sequence[Override]) -> Result:

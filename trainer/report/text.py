@@ -83,7 +83,7 @@ def number(value: float | None) -> str:
         return ""
     if isinstance(value, int) or abs(value) >= 10_000:
         return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.3g}"
-    return f"{value:.4f}" if 1e-3 <= abs(value) < 10 else f"{value:.4g}"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 10 or value == 0 else f"{value:.4g}"
 
 
 def duration(seconds: float) -> str:

@@ -14,7 +14,8 @@ from trainer.data.loading.gathered import arrange, as_tensor, present
 from trainer.errors import Refused
 from trainer.schema import Field, Schema, name_dims
 
-_VALUES_PER_PIECE = 2**22
+_VALUES_PER_PIECE, _VALUES_PER_CHECK = 2**22, 2**20
+_LARGEST = np.finfo(np.float32).max
 
 
 def describe_input(array: NDArray[Any]) -> Field:
@@ -46,14 +47,16 @@ def conformed(array: NDArray[Any], field: Field, where: str) -> NDArray[Any]:
 
 def refuse_non_finite(array: NDArray[Any], where: str) -> None:
     """A value that float32 cannot hold counts too, since it would reach the model as an infinity."""
-    start = 0
-    for piece in cache.in_pieces(array) if array.dtype.kind == "f" else ():
-        with np.errstate(over="ignore"):
-            is_finite = np.isfinite(piece.astype(np.float32, copy=False))
-        if not is_finite.all():
-            first = np.argwhere(~is_finite)[0]
+    if array.dtype.kind != "f":
+        return
+    stride = max(1, _VALUES_PER_CHECK // array[0].size)
+    for start in range(0, len(array), stride):
+        piece = array[start : start + stride]
+        if not _LARGEST >= piece.max() >= piece.min() >= -_LARGEST:  # NaN fails every comparison
+            first = np.argwhere(~(abs(piece) <= _LARGEST))[0]
             raise Refused(f"{where} holds {piece[tuple(first)]} in row {start + first[0]}.")
-        start += len(piece)
+        if len(array) > stride:
+            cache.release([array])
 
 
 def batches(

@@ -89,7 +89,7 @@ def array(value: Any, field: Field, where: str) -> Any:
     except ValueError:
         raise Refused(f"{where} must hold lists of equal lengths.") from None
     (sample,) = conformed(batch, field, where)
-    if not (abs(sample) < np.finfo(np.float32).max).all():
+    if not (abs(sample) <= np.finfo(np.float32).max).all():
         raise Refused(f"{where} must hold finite numbers only.")
     # An embedding would fail on any other, and on a GPU it would take the server with it.
     if field.vocab_size and field.dtype == "int64" and not 0 <= sample.min() <= sample.max() < field.vocab_size:
