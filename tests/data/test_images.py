@@ -183,3 +183,10 @@ def test_each_table_of_paths_speaks_of_its_own_folder(cli):
     options = "data=images data.val_fraction=0 data.test_fraction=0 train.steps=30 optim.lr=0.01"
     cli.fit("run", options, "data.path=photos/*/list.csv data.target=colour")
     assert trainer.load("run").predict("photos") == ["green"] * 10 + ["red"] * 10
+
+    write_csv("new.csv", [["photos/green/0.png", "photos/red/0.png", "red"]], ["mask", "File", "colour"])
+    assert trainer.load("run").predict("new.csv") == ["red"]
+    cli("eval run new.csv out=scores.json")
+    assert json.loads(Path("scores.json").read_text())["test/accuracy"] == 1
+    write_csv("commas.csv", [[path, path.parent.name, ""] for path in Path("photos").glob("*/*.png")], ["a", "b", ""])
+    assert "2 classes" in cli("check data=images data.path=commas.csv").out

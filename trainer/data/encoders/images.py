@@ -21,6 +21,7 @@ class ImageEncoder(Encoder, Framing):
     kind = "images"
 
     scale: Scale | None = None  # where the training images have more than 8 bits
+    column: str | None = None  # the heading of the paths, where a table listed them
 
     @property
     def schema(self) -> Schema:

@@ -91,12 +91,14 @@ class Images(Augment, LabelledSource):
         paths = [train.items[row] for row in rows]
         if not isinstance(request.encoder, ImageEncoder):
             scale = pictures.fit_scale(paths, request.workers) if pictures.any_deep(paths) else None
-            return ImageEncoder(target=target, scale=scale, **asdict(self._framing(paths, request)))
+            return ImageEncoder(
+                target=target, scale=scale, column=train.column, **asdict(self._framing(paths, request))
+            )
         if not request.encoder.scale and pictures.any_deep(paths):
             request.notice(
                 "These weights were trained on 8 bits, so deeper images are cut to that. A new run keeps all."
             )
-        return replace(request.encoder, target=target)
+        return replace(request.encoder, target=target, column=train.column)
 
     def decode(self, found: Labelled, encoder: Encoder, request: Request) -> cache.Entry:
         assert isinstance(encoder, ImageEncoder)
@@ -122,7 +124,7 @@ class Images(Augment, LabelledSource):
         names: list[str] = []
         for path in paths:
             if files.is_table(path):
-                names += _from_table_or_here(self.listing([path]).items(), path)
+                names += _from_table_or_here(self.with_column(encoder.column, [path]).listing([path]).items(), path)
             else:
                 names += _images_below(path, request.notice)
         if not names:

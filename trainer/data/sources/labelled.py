@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from trainer.data.loading.gathered import GatheredSplit
 from trainer.data.loading.order import Rows
 from trainer.data.readers import files, labelled_files
 from trainer.data.readers.labelled_files import Labelled
-from trainer.data.readers.table.layout import Format
+from trainer.data.readers.table.layout import Format, name_key
 from trainer.data.seen_rows import SeenRows
 from trainer.data.source import Data, Request, Source, Split
 from trainer.data.splitting import Holdout
@@ -57,7 +57,10 @@ class LabelledSource(Format, Source):
         return self.load_labelled(self.split_paths(request), request)
 
     def load_labelled(self, paths: dict[str, list[Path]], request: Request) -> Data:
-        found = {split: self.find(given, request) for split, given in paths.items()}
+        found = {"train": self.find(paths["train"], request)}
+        for name, given in paths.items():
+            if name != "train":
+                found[name] = self.with_column(found["train"].column, given).find(given, request)
         earlier_classes = request.encoder.target.classes if request.encoder else None
         spelt = _respelt(found["train"], earlier_classes or ())
         target = describe_target(spelt, (), request.target_kind, "data.path", request.ignore_index)
@@ -87,7 +90,7 @@ class LabelledSource(Format, Source):
 
     def labelled(self, paths: Sequence[Path], schema: Schema, encoder: Encoder | None, request: Request) -> Split:
         assert schema.target and encoder
-        found = self.find(paths, request)
+        found = self.with_column(getattr(encoder, "column", None), paths).find(paths, request)
         labels = encode_labels(found, schema.target)
         return self.as_split(self.decode(found, encoder, request), labels)
 
@@ -100,6 +103,13 @@ class LabelledSource(Format, Source):
         return labelled_files.from_folders(
             paths, self.suffixes, request.notice, self.is_unreadable_sample, self.follow_links
         )
+
+    def with_column(self, heading: str | None, paths: Sequence[Path]) -> Self:
+        """The source that takes its items from the column that training did, if these are tables that have it."""
+        if self.column is not None or heading is None or not files.is_table(paths[0]):
+            return self
+        has_it = name_key(heading) in map(name_key, self.listing(paths).table.names)
+        return replace(self, column=heading) if has_it else self
 
     def listing(self, paths: Sequence[Path]) -> "Listing":
         # Arrow takes a while to import, and folders need none of it.

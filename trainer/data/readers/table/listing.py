@@ -36,6 +36,8 @@ class Listing:
         target = None if self.target is None else table.find(self.target, "data.target")
         column = self._column_of_items(target)
         others = [name for name in table.names if name != column]
+        if target is None and len(others) > 1:  # a separator at the end of each line makes an empty column
+            others = [name for name in others if any(map(str.strip, self._cells(name)))]
         if target is None and len(others) != 1:
             raise Refused(f"data.target needs a value: the column to predict. {file} has {abridge(table.names)}.")
         targets, kept = self._labels(target or others[0])
