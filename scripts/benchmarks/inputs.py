@@ -36,6 +36,15 @@ def wide(path, scale):
     pa.csv.write_csv(pa.table(numbers(5_000, round(3_000 * scale))), path)
 
 
+def wide_words(path, scale):
+    words = {f"word{index}": RANDOM.choice(RANDOM.choice(WORDS, 3), 5_000) for index in range(round(1_000 * scale))}
+    pa.csv.write_csv(pa.table(numbers(5_000, 1) | words), path)
+
+
+def csv(path, scale):
+    pa.csv.write_csv(pa.table(mixed(round(3e6 * scale))), path)
+
+
 def categories(path, scale):
     rows = round(4e6 * scale)
     shops = np.char.add("shop", RANDOM.integers(rows // 4, size=rows).astype(str))
@@ -47,7 +56,9 @@ def parquet(path, scale):
 
 
 def json_lines(path, scale):
-    path.write_text("".join(json.dumps(row) + "\n" for row in pa.table(mixed(round(5e5 * scale))).to_pylist()))
+    with path.open("w") as file:
+        for batch in pa.table(mixed(round(5e5 * scale))).to_batches(100_000):
+            file.writelines(json.dumps(row) + "\n" for row in batch.to_pylist())
 
 
 def shards(path, scale):

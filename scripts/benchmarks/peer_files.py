@@ -60,7 +60,7 @@ class Rows(IterableDataset):
             next(rows := csv.reader(file))
             for date, delay, distance, *airports in itertools.islice(rows, self.start + worker, self.stop, workers):
                 seconds = datetime.datetime.fromisoformat(date).timestamp()
-                yield seconds, float(distance), *(codes.setdefault(each, len(codes)) for each in airports), float(delay)
+                yield seconds, float(distance), *(codes.setdefault(name, len(codes)) for name in airports), float(delay)
 
 
 def fit_flights(how, workers):
@@ -73,10 +73,10 @@ def fit_flights(how, workers):
         table = pandas.read_csv("flights.csv", engine="pyarrow")
         seconds = table["date"].astype("datetime64[s]").astype("int64").astype(float)
         codes = [pandas.factorize(table[name])[0] for name in ("origin", "destination")]
-        columns = [torch.tensor(np.asarray(each)) for each in (seconds, table["distance"], *codes, table["delay"])]
+        columns = [torch.tensor(np.asarray(values)) for values in (seconds, table["distance"], *codes, table["delay"])]
         sets = [TensorDataset(*(column[start:stop] for column in columns)) for start, stop in spans]
     train, val, test = (
-        DataLoader(each, FLIGHTS_BATCH, how == "pandas" and each is sets[0], num_workers=workers) for each in sets
+        DataLoader(rows, FLIGHTS_BATCH, how == "pandas" and rows is sets[0], num_workers=workers) for rows in sets
     )
     trainer = peer_lightning.make_trainer(epochs=1)
     trainer.fit(Delays(), train, val)
@@ -106,20 +106,20 @@ class Pictures(Dataset):
 
 
 def fit_pictures(folder, side, workers):
-    paths = {each.name: sorted(each.glob("*/*.jp*g")) for each in Path(folder).iterdir()}
+    paths = {split.name: sorted(split.glob("*/*.jp*g")) for split in Path(folder).iterdir()}
     classes = sorted({path.parent.name for path in paths["train"]})
     random.Random(0).shuffle(paths["train"])
     held = len(paths["train"]) // 10
     paths["test" if "val" in paths else "val"], paths["train"] = paths["train"][:held], paths["train"][held:]
     loaders = {
         split: DataLoader(
-            Pictures(each, classes, side, split == "train"),
+            Pictures(files, classes, side, split == "train"),
             64,
             split == "train",
             num_workers=workers,
             persistent_workers=workers > 0,
         )
-        for split, each in paths.items()
+        for split, files in paths.items()
     }
     peer_lightning.fit(nets.small_cnn(len(classes)), 10, loaders)
 

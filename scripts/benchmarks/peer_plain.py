@@ -21,8 +21,8 @@ fitted = {} if verb in ("check", "fit") else pickle.loads(STATE.read_bytes())
 def table():
     import pandas
 
-    read = {".parquet": pandas.read_parquet, ".jsonl": lambda each: pandas.read_json(each, lines=True)}
-    frame = pandas.concat(read.get(each.suffix, pandas.read_csv)(each) for each in sorted(path.glob("*")) or [path])
+    read = {".parquet": pandas.read_parquet, ".jsonl": lambda file: pandas.read_json(file, lines=True)}
+    frame = pandas.concat(read.get(file.suffix, pandas.read_csv)(file) for file in sorted(path.glob("*")) or [path])
     y, values = torch.tensor(frame.pop("y").to_numpy()), frame.select_dtypes("number")
     mean, spread = fitted.setdefault("moments", (values.mean(), values.std()))
     parts = [torch.tensor(((values - mean) / spread).to_numpy(np.float32))]
@@ -35,7 +35,7 @@ def table():
 
 def labelled():
     files = sorted(path.glob("*/*"))
-    return files, torch.tensor([each.parent.name == "b" for each in files]).long()
+    return files, torch.tensor([file.parent.name == "b" for file in files]).long()
 
 
 def images():
@@ -56,14 +56,14 @@ def documents():
     from tokenizers import ByteLevelBPETokenizer
 
     files, y = labelled()
-    texts = [each.read_text()[:8_192] for each in files]
+    texts = [file.read_text()[:8_192] for file in files]
     if "tokenizer" not in fitted:
         fitted["tokenizer"] = ByteLevelBPETokenizer()
         fitted["tokenizer"].train_from_iterator(texts, 4_096, show_progress=False)
     fitted["tokenizer"].enable_truncation(256)
     fitted["tokenizer"].enable_padding()
     encoded = fitted["tokenizer"].encode_batch(texts)
-    tokens, mask = (torch.tensor([getattr(each, name) for each in encoded]) for name in ("ids", "attention_mask"))
+    tokens, mask = (torch.tensor([getattr(text, name) for text in encoded]) for name in ("ids", "attention_mask"))
     return TensorDataset(tokens, mask, y), ("Bag", 4_096, 2)
 
 
@@ -102,7 +102,7 @@ def loss(output, y):
 @torch.no_grad()
 def outputs(samples):
     pairs = [(model.eval()(*x), y) for *x, y in DataLoader(samples, 1_024)]
-    return [torch.cat(each) for each in zip(*pairs, strict=True)]
+    return [torch.cat(parts) for parts in zip(*pairs, strict=True)]
 
 
 if verb != "export":

@@ -1,9 +1,14 @@
-"""The stream operators, called from Python, each beside what a plain script would use. The best of five, in turn."""
+"""The stream operators, called from Python, each beside what a plain script would use.
+
+Each figure is the median of five runs, taken in turn. Words on the command line choose the rows that have them.
+"""
 
 import hashlib
 import itertools
 import multiprocessing
 import random
+import statistics
+import sys
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +30,10 @@ def without_gil(blob):
 
 def with_gil(_):
     return sum(range(20_000))
+
+
+def used(batch):
+    return batch[0].relu().sum()
 
 
 def on_threads(function, items):
@@ -58,6 +67,10 @@ ROWS = {
     ),
     "buffered_collate, arrays; DataLoader": (lambda: buffered_collate(ARRAYS, 64), lambda: DataLoader(ARRAYS, 64)),
     "buffered_collate, tensors; DataLoader": (lambda: buffered_collate(TENSORS, 64), lambda: DataLoader(TENSORS, 64)),
+    "buffered_collate, tensors that are used; DataLoader": (
+        lambda: map(used, buffered_collate(TENSORS, 64)),
+        lambda: map(used, DataLoader(TENSORS, 64)),
+    ),
     "shuffle; random.shuffle": (lambda: shuffle(NUMBERS, 1_000, 0), lambda: shuffled(NUMBERS)),
     "interleave; zip_longest": (lambda: interleave([NUMBERS] * 8), lambda: in_turn([NUMBERS] * 8)),
 }
@@ -71,5 +84,7 @@ def seconds(make):
 
 if __name__ == "__main__":
     for name, sides in ROWS.items():
-        ours, plain = map(min, zip(*([seconds(side) for side in sides] for _ in range(5)), strict=True))
-        print(f"{name:40} {ours:6.3f} s {plain / ours:5.2f}x", flush=True)
+        if all(word in name for word in sys.argv[1:]):
+            rounds = [[seconds(side) for side in sides] for _ in range(5)]
+            ours, plain = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{name:52} {ours:6.3f} s {plain / ours:5.2f}x", flush=True)
