@@ -21,6 +21,7 @@ STAGES = {
     "prefetch": (lambda items: prefetch(items, ahead=3), 3),
     "prefetch in a process": (lambda items: prefetch(items, ahead=3, process=True), 3),
     "buffered_collate": (lambda items: (batch[0] for batch in buffered_collate(items, 1, 2, list)), 2),
+    "buffered_collate by default": (lambda items: (batch[0] for batch in buffered_collate(items, 1, collate=list)), 32),
     "interleave": (lambda items: interleave([items]), 0),
     "composed": (lambda items: prefetch(pmap(int, shuffle(items, 1, seed=0), workers=2, ahead=2), ahead=1), 4),
 }
@@ -41,6 +42,20 @@ def test_pmap_keeps_order_whatever_finishes_first(delays, workers):
         return pair
 
     assert list(pmap(slowly, enumerate(delays), workers)) == list(enumerate(delays))
+
+
+def test_a_quick_batch_is_not_held_back_by_a_source_that_then_waits():
+    was_taken = threading.Event()
+
+    def samples():
+        yield from range(50)
+        assert was_taken.wait(20)
+        yield 50
+
+    batches = buffered_collate(samples(), 1, collate=sum)
+    assert list(itertools.islice(batches, 50)) == list(range(50))
+    was_taken.set()
+    assert list(batches) == [50]
 
 
 def test_pmap_really_runs_side_by_side():

@@ -8,10 +8,11 @@ import random
 import reprlib
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import cycle, islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -25,6 +26,9 @@ from trainer.data.loading import workers as worker_processes
 T = TypeVar("T")
 U = TypeVar("U")
 Stream = Generator[T, None, None]
+
+# Handing an item to another thread takes tens of microseconds, and so does each contest for the GIL.
+_QUICK_SECONDS, _QUICK_BATCHES = 2e-4, 32
 
 __all__ = ["buffered_collate", "collate", "interleave", "pmap", "prefetch", "shuffle"]
 
@@ -70,8 +74,7 @@ def prefetch(stream: Iterable[T], ahead: int = 2, process: bool = False) -> Stre
     elif process:
         yield from worker_processes.streamed(stream, ahead)
     else:
-        with _opened(stream) as source:
-            yield from _on_one_thread(source, ahead)
+        yield from _on_one_thread(stream, ahead)
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -103,16 +106,20 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 def buffered_collate(
-    samples: Iterable[T], batch_size: int, ahead: int = 2, collate: Callable[[list[T]], Any] = collate
+    samples: Iterable[T], batch_size: int, ahead: int | None = None, collate: Callable[[list[T]], Any] = collate
 ) -> Stream[Any]:
-    """Batches of `batch_size`, the last one short, collated up to `ahead` batches early."""
+    """Batches of `batch_size`, the last one short, collated up to `ahead` batches early.
+
+    By default that is two. Batches that take next to no time are made 32 at once, which is cheaper than one by one.
+    """
 
     def groups() -> Stream[list[T]]:
         with _opened(samples) as source:
             while group := list(islice(source, batch_size)):
                 yield group
 
-    return prefetch(pmap(collate, groups(), workers=0), ahead)
+    batches = pmap(collate, groups(), workers=0)
+    return _on_one_thread(batches, 2, _QUICK_BATCHES) if ahead is None else prefetch(batches, ahead)
 
 
 def shuffle(items: Iterable[T], buffer: int, seed: int) -> Stream[T]:
@@ -162,37 +169,63 @@ def _on_threads(function: Callable[[T], U], items: Iterator[T], workers: int, ah
         pool.shutdown(cancel_futures=True)
 
 
-def _on_one_thread(source: Iterator[T], ahead: int) -> Stream[T]:
-    """Two plain queues, since a future for each item costs more than collating a small batch."""
-    permits: SimpleQueue[bool] = SimpleQueue()
-    results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    stopping = False
-
-    def produce() -> None:
-        try:
-            while permits.get() and not stopping:
-                results.put((next(source), None))
-        except BaseException as error:  # StopIteration too
-            results.put((None, error))
-
-    for _ in range(ahead):
-        permits.put(True)
-    thread = threading.Thread(target=produce, name="trainer-stream", daemon=True)
-    thread.start()
-    try:
+def _on_one_thread(items: Iterable[T], ahead: int, burst: int = 0) -> Stream[T]:
+    """With a `burst`, the two threads take turns of that many items for as long as those are quick to make."""
+    with _opened(items) as source, closing(_Producer(source)) as producer:
+        producer.allow(ahead)
         while True:
-            item, error = results.get()
+            item, error, seconds = producer.take()
             if isinstance(error, StopIteration):
                 return
             if error:
                 raise error
-            permits.put(True)
+            if not burst or seconds > _QUICK_SECONDS:
+                producer.allow(ahead)
+            elif producer.results.empty():
+                producer.allow(burst)
+                producer.is_idle.wait(burst * _QUICK_SECONDS)
             yield item
-    finally:
-        stopping = True
-        permits.put(False)
+
+
+class _Producer:
+    """A thread that takes items from a source as it is allowed to. Plain queues cost less than a future for each."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self.permits: SimpleQueue[bool] = SimpleQueue()
+        self.results: SimpleQueue[tuple[Any, BaseException | None, float]] = SimpleQueue()
+        self.allowed = 0  # items that are permitted or made, and not yet taken
+        self.is_idle = threading.Event()
+        self.is_closed = False
+        self.thread = threading.Thread(target=self._produce, args=[source], name="trainer-stream", daemon=True)
+        self.thread.start()
+
+    def allow(self, ahead: int) -> None:
+        self.is_idle.clear()
+        while self.allowed < ahead:
+            self.allowed += 1
+            self.permits.put(True)
+
+    def take(self) -> tuple[Any, BaseException | None, float]:
+        """The next item or the error in its place, and the seconds that it took."""
+        self.allowed -= 1
+        return self.results.get()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.permits.put(False)
         if not sys.is_finalizing():  # when the thread would never run again
-            thread.join()
+            self.thread.join()
+
+    def _produce(self, source: Iterator[Any]) -> None:
+        try:
+            while self.permits.get() and not self.is_closed:
+                began = time.perf_counter()
+                self.results.put((next(source), None, time.perf_counter() - began))
+                if self.permits.empty():
+                    self.is_idle.set()
+        except BaseException as error:  # StopIteration too
+            self.results.put((None, error, 0))
+            self.is_idle.set()
 
 
 def _collate_numbers(samples: Sequence[Any]) -> torch.Tensor:
