@@ -80,6 +80,8 @@ def test_a_columns_kind_follows_from_its_name_and_values(name, cells, kind):
         (["1 year", "2 years", "6 months", "0"], [1, 2, 0.5, 0]),
         (["1,5 kg", "2 kg", "250 g"], [1.5, 2, 0.25]),
         (["-3 °C", "20.5°C"], [-3, 20.5]),
+        (["NA", "5E3", "2E3"], [np.nan, 5000, 2000]),
+        (["NA", "5E3", "$2E3"], [np.nan, 5000, 2000]),
         (["1.5M", "300k", "$2k", "500"], [1500, 300, 2, 0.5]),
         (["1.5", "2,25", "7", "0,5", "3.75"], [1.5, 2.25, 7, 0.5, 3.75]),
         (
@@ -100,6 +102,15 @@ def test_dates_as_a_spreadsheet_counts_or_groups_them(cells):
         datetime.datetime(2024, 2, 1),
     ]
     assert read("revenue", [*cells, "1,000,000"])[0] == "number"
+
+
+@pytest.mark.parametrize("pattern", ["{month}/1/{year}", "1/{month}/{year}"])
+def test_the_first_of_each_month_needs_no_key_once_it_spans_a_year(pattern):
+    months = np.arange("2020-01", "2021-03", dtype="datetime64[M]")
+    cells = [pattern.format(month=month.month, year=month.year) for month in months.tolist()]
+    assert (read("when", cells)[1][:, 0].astype("datetime64[s]") == months).all()
+    with pytest.raises(Refused, match=r"data\.dates"):
+        read("when", cells[:12])
 
 
 @pytest.mark.parametrize(("good", "odd"), [("{} kg", "7 cats"), ("[{}, 1]", "[a, b]")])
@@ -128,6 +139,7 @@ def test_dates_in_whole_numbers_are_read_as_python_wrote_them(second, form):
     [
         (["yes.", "Yes", "'yes'", "Y", "TRUE", "no", "n"], ["Yes"] * 5 + ["no"] * 2),
         (["not spam", "Not_Spam", "not-spam", "not  spam;", "spam"], ["not spam"] * 4 + ["spam"]),
+        (["don't know", "Don\N{RIGHT SINGLE QUOTATION MARK}t know", "know"], ["don't know"] * 2 + ["know"]),
         *[(apart, apart) for apart in ("C C++ C# c".split(), "A A+ A- 1-2 1.2".split(), "y n t f ? .".split())],
     ],
 )

@@ -316,10 +316,11 @@ def test_each_fold_fits_its_own_preprocessing(cli):
         ("a,outcome\n1,2\n2,1\n", "data.target=null", "has a, outcome"),
         ("name,kind\nant,bug\noak,tree\n", "data.target=1", "data.header"),
         ("shop,outcome\na,1\nb,2\nTotal,3\n", "", "line 4 begins with 'Total'"),
+        ("shop,a,outcome\nx,4,1\ny,5,2\nTotal,9,3\n", "data.ignore=[shop]", "line 4 begins with 'Total'"),
         ("\0\1\2" * 9, "", "not a text file"),
         (",".join(["1"] * 30_000), "", "limit is 20,000"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_table_that_cannot_be_used_is_refused_by_cause(cli, text, options, expected):
     Path("t.csv").write_text(text)
@@ -423,6 +424,17 @@ def test_plain_numbers_read_as_they_do_without_the_shortcut(tmp_path_factory, ce
         quick = read()
         with mock.patch.object(plain_numbers, "read", return_value={}):
             np.testing.assert_equal(quick, read())
+
+
+@pytest.mark.parametrize("decimal", [None, "comma"])
+@pytest.mark.parametrize("more", [{}, {"nested": [1]}])
+def test_a_json_number_keeps_its_value_among_decimal_commas(tmp_path, decimal, more):
+    (tmp_path / "t.jsonl").write_text(json.dumps({"typed": 1.234, "spelt": "2,5", "grouped": "1.234", **more}))
+    table = Shards.open([tmp_path / "t.jsonl"], Format(decimal=decimal), ())
+    names = ["typed", "spelt", "grouped"]
+    found = infer(table, names, {name: Column(name, "number", "comma") for name in names})
+    (store,) = stores_in_passing(Selection(table, found, []))
+    assert store.arrays["numbers"].tolist() == [[1.234, 2.5, 1234]]
 
 
 def test_valid_utf8_is_read_as_utf8_however_untidy(tmp_path):

@@ -3,7 +3,7 @@
 import datetime
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -31,6 +31,7 @@ class Cells(ABC):
     layout: Layout
     separator: str | None = None
     guessed_encoding: str | None = None
+    typed_fractions: Collection[str] = ()  # the `name_key` of each column in which `as_cell` wrote a decimal mark
     is_in_memory = False  # then the caller expects a result for each row, even an empty one
 
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -107,6 +108,15 @@ def as_text(value: Any) -> str:
     return "" if value is None else json.dumps(value, default=str, ensure_ascii=False)
 
 
+def as_cell(value: Any, decimal: str | None) -> str:
+    """A typed value as text, with the decimal mark that `data.decimal` says the table has."""
+    return as_text(value).replace(".", ",") if decimal == "comma" and isinstance(value, float) else as_text(value)
+
+
+def is_fraction(value: Any) -> bool:
+    return isinstance(value, float) and not value.is_integer()
+
+
 def is_number_type(arrow_type: pa.DataType) -> bool:
     return pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
 
@@ -125,6 +135,11 @@ def as_texts(column: pa.Array) -> pa.Array:
         return without_nulls(column if pa.types.is_string(column.type) else column.cast(pa.string()))
     except pa.ArrowException:
         return pa.array(map(as_text, column.to_pylist()), pa.string())
+
+
+def text_at(column: pa.Array, index: int) -> str:
+    """One cell as text. Python has no type for some that Arrow has, such as a time in nanoseconds."""
+    return as_texts(column.slice(index, 1))[0].as_py()
 
 
 def trimmed(column: pa.Array) -> pa.Array:

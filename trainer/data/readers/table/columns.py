@@ -7,10 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from trainer.data.readers.table.cells import as_texts
-from trainer.data.readers.table.distinct import Distinct
 from trainer.data.readers.table.layout import MAX_COLUMNS, Format
-from trainer.data.readers.table.pieces import Piece
 from trainer.data.readers.table.shards import Shards
 from trainer.data.readers.table.spellings import DIGIT_DATES, READERS
 from trainer.data.readers.table.survey import RIVALS, Lists, Reading, Survey
@@ -26,8 +23,8 @@ _NAMED_LIKE_DATE = re.compile(
     r"date|time|stamp|epoch|yyyy|birth|\b(day|month|period|dt|ts|ds|dob|at|on|created|updated|modified|start|end)\b"
 )
 _NAMED_LIKE_STEP = re.compile(r"\b(t|time|step|second|minute|hour|day|week|month|quarter|year|period|age|rank)s?$")
-_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _KEYS = {"point": "data.decimal=point or data.decimal=comma", "dmy": "data.dates=dmy or data.dates=mdy"}
+_YEAR = 365 * 86_400
 _UNIQUE = 0.9  # the share of distinct values past which a column only tells its rows apart
 _FEWEST_ROWS = 20  # to judge that by
 
@@ -69,9 +66,7 @@ def infer(
 
     surveys = new_surveys(names)
     may_be_plain = {name for name, survey in surveys.items() if survey.takes_plain_numbers}
-    rows, last_piece = _fill(surveys, table, may_be_plain, progress)
-    if first_column := last_piece.distinct.get(names[0]):
-        _refuse_a_row_of_totals(table, first_column, rows)
+    rows = _fill(surveys, table, may_be_plain, progress)
     # These held plain numbers in some pieces only, so they are read again as text.
     if unfinished := new_surveys(name for name, survey in surveys.items() if survey.rows < rows):
         _fill(unfinished, table, (), progress)
@@ -99,8 +94,8 @@ def _words_of(name: str) -> str:
 
 def _fill(
     surveys: Mapping[str, Survey], table: Shards, may_be_plain: Collection[str], progress: Callable[[int], None]
-) -> tuple[int, Piece]:
-    """Give the surveys the table's rows. Returns how many there are, and the last piece of them."""
+) -> int:
+    """Give the surveys the table's rows. Returns how many there are."""
     rows = 0
     for piece in table.pieces(list(surveys), may_be_plain):
         for name, numbers in piece.plain.items():
@@ -111,14 +106,7 @@ def _fill(
         progress(rows)
     if not rows:
         raise Refused(f"{table.shards[0].path} has no rows.")
-    return rows, piece
-
-
-def _refuse_a_row_of_totals(table: Shards, last_rows: Distinct, rows: int) -> None:
-    places = last_rows.places
-    last_two = as_texts(last_rows.values.take(places[-2:])).to_pylist()
-    if [bool(_TOTAL.fullmatch(cell)) for cell in last_two] == [False, True] and (places == places[-1]).sum() == 1:
-        raise Refused(f"{table.locate(rows - 1)} begins with {last_two[1]!r}, so it sums up the others. Remove it.")
+    return rows
 
 
 def _survey_for(name: str, known: Column | None, role: str | None, options: Format) -> Survey:
@@ -201,7 +189,7 @@ class _Judge:
         kind = self.known.kind if self.known else READERS[reader][0]
         unit = survey.unit if kind == "number" else None
         extent = " to ".join(_spelt(end, reader) for end in (reading.low, reading.high)) if reading.good else ""
-        is_proven = not rival_fits or reader in self.habits
+        is_proven = not rival_fits or reader in self.habits or self._shows_months(reader)
         column = Column(
             self.name, kind, reader, survey.rows - reading.good, f"{extent} {unit or ''}".strip(), is_proven, unit
         )
@@ -234,6 +222,8 @@ class _Judge:
         doubt = self.survey.readings[first].unlike_rival if rival in fitting else None
         if not doubt:
             return first
+        if first == "point" and self.table.has_typed_fractions(self.name):
+            return first
         if len(shown := self.habits & {first, rival}) == 1:
             return shown.pop()
         if self.known and self.known.reader in (first, rival):
@@ -241,7 +231,16 @@ class _Judge:
         # 1.234 is a fraction unless the file shows otherwise, and where commas part the cells, none marks a decimal.
         if first == "point" and ("," not in doubt[1] or self.table.shards[0].separator == ","):
             return first
+        if monthly := next(filter(self._shows_months, (first, rival)), None):
+            return monthly
         raise Refused(f"{self._cell(*doubt)} can be read in two ways, and no other value decides. Set {_KEYS[first]}.")
+
+    def _shows_months(self, reader: str) -> bool:
+        """Whether this order of day and month gives the first of each month for over a year, and the other does not."""
+        if reader not in ("dmy", "mdy") or not self.survey.readings.get("dmy", Reading()).unlike_rival:
+            return False
+        reading = self.survey.readings[reader]
+        return reading.is_monthly and reading.high - reading.low >= _YEAR and len(self.survey.distinct) >= 8
 
     def _refuse_a_stray_cell(self) -> None:
         """A column of numbers or dates with a few cells that are neither must not quietly become a category."""

@@ -35,8 +35,11 @@ class Delimited(Lines):
         self.guessed_encoding = None if options.encoding else self.encoding
         with decoding.open_text(path, self.encoding, newline="") as file:
             lines = _first_lines(file)
-        if any("\0" in line for line in lines):
-            raise Refused(f"{path} is not a text file. Tables are read from {', '.join(TABLE_SUFFIXES)}.")
+        if binary := [number for number, line in enumerate(lines, 1) if "\0" in line]:
+            raise Refused(
+                f"{path} is not a text file: line {binary[0]} has a NUL character. If it is text, remove those or set "
+                f"data.encoding. Tables are read from {', '.join(TABLE_SUFFIXES)}."
+            )
         if not (isinstance(like, Delimited) and like.layout.has_header and lines[: len(like.above)] == like.above):
             like = None
         self.separator = like.separator if like else _separator(lines, options.separator, sought)

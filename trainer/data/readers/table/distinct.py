@@ -1,8 +1,8 @@
 """Some rows of a column as their distinct values, so that each is read once however often it comes."""
 
-import functools
 import re
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data.readers.table import number_lists, spellings, units
-from trainer.data.readers.table.cells import as_text, as_texts, is_number_type
+from trainer.data.readers.table.cells import as_text, as_texts, is_number_type, text_at
 from trainer.data.readers.table.spellings import READERS, Missing, Values
 
 _FRACTION = re.compile(r"-?\d+\.\d{3,}(e-?\d+)?")
@@ -26,7 +26,7 @@ class Distinct:
     @classmethod
     def of(cls, column: pa.Array, missing: Missing) -> "Distinct":
         # These seldom repeat, and are read faster than they are looked up.
-        if number_lists.is_typed(column) or _FRACTION.fullmatch(str(column[0])):
+        if number_lists.is_typed(column) or _FRACTION.fullmatch(text_at(column, 0)):
             return cls(column, _counting(len(column)), missing)
         encoded = pc.dictionary_encode(column, null_encoding="encode")
         return cls(encoded.dictionary, encoded.indices.to_numpy(), missing)
@@ -35,6 +35,12 @@ class Distinct:
     def nbytes(self) -> int:
         read = sum(values.nbytes for values, _ in self._read.values())
         return self.values.get_total_buffer_size() + 4 * len(self.places) + read
+
+    @cached_property
+    def sample(self) -> "Distinct":
+        """Twenty of the values, evenly spread."""
+        spread = np.linspace(0, len(self.values) - 1, 20).astype(int)
+        return Distinct(self.values.take(spread), _counting(20), self.declared_missing)
 
     def rows_with(self, among: NDArray[np.bool_]) -> int:
         return int(np.count_nonzero(among[self.places]))
@@ -68,8 +74,16 @@ class Distinct:
             return None
         return values, np.zeros(len(values), bool)
 
+    @cached_property
+    def _words(self) -> NDArray[np.bool_] | None:
+        """Which values are not missing, if none can be a number or a date."""
+        text = self.text()
+        return ~spellings.means_missing(text) if spellings.are_all_words(text) else None
+
     def _as_spelt(self, reader: str, unit: str | None) -> tuple[Values, NDArray[np.bool_]]:
-        text, read = self.text(), READERS[reader][1]
+        text, (kind, read) = self.text(), READERS[reader]
+        if kind != "boolean" and self._words is not None:
+            return np.full(len(text), np.nan), self._words
         numbers, factors = units.split(text, unit) if unit else (text, 1.0)
         is_filled = pc.binary_length(text).to_numpy() > 0
         if is_filled.all():
@@ -84,6 +98,6 @@ class Distinct:
         return values, bad
 
 
-@functools.lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _counting(length: int) -> NDArray[np.integer]:
     return np.arange(length)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from trainer.data.readers.table.spellings import TRUTHS, word_keys
 
 _QUOTES = "'\"“”‘’"  # noqa: RUF001
+_AS_TYPED = str.maketrans("‘’–—", "''--")  # noqa: RUF001  (what word processors put in their place)
 _BETWEEN_WORDS = re.compile(r"\s+|(?<=[^\W\d_])[-_](?=[^\W\d_])")
 
 
@@ -30,7 +31,7 @@ def in_one_spelling(spellings: Sequence[str], known: Iterable[object] = ()) -> l
 
 def _label_keys(labels: Sequence[str]) -> list[str]:
     """Letter case, quotes, a closing full stop and what parts the words mean nothing. Signs such as + and # do."""
-    keys = word_keys(_BETWEEN_WORDS.sub(" ", _stripped(label)) for label in labels)
+    keys = word_keys(_BETWEEN_WORDS.sub(" ", _stripped(label).translate(_AS_TYPED)) for label in labels)
     words = {key.lower() for key in keys} - {""}
     are_letters = len(words) > 2 and all(len(word) == 1 for word in words)  # y, n, t and f may be four codes
     if words <= TRUTHS.keys() and not are_letters and len({TRUTHS[word] for word in words}) == 2:

@@ -6,6 +6,7 @@ It takes a column's cells only if a survey would find nothing else in them: no u
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -78,9 +79,8 @@ def _read_together(columns: Mapping[str, pa.Array], missing: Missing, are_proven
                 own_cells = cells.slice(index * values.shape[1], values.shape[1])
                 proves_point[index] = spellings.any_match(own_cells, spellings.SURELY_A_POINT)
                 are_plain[index] &= proves_point[index]
-    facts = (fact.tolist() for fact in (filled, low, high, is_whole, proves_point))
-    read = zip(columns, map(PlainNumbers, values, *facts), are_plain, strict=True)
-    return {name: numbers for name, numbers, is_plain in read if is_plain}
+    facts = zip(values, *(fact.tolist() for fact in (filled, low, high, is_whole, proves_point)), strict=True)
+    return dict(compress(zip(columns, map(PlainNumbers._make, facts), strict=True), are_plain))
 
 
 def _as_numbers(cells: pa.Array, missing: Missing) -> Values:

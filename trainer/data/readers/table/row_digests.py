@@ -12,7 +12,7 @@ from trainer.data.readers.table.spellings import word_keys
 from trainer.data.readers.table.store import Store
 from trainer.data.seen_rows import Digests, digest_rows, digest_spans
 
-_CELLS_AT_ONCE = 1 << 21
+_CELLS_AT_ONCE = 1 << 19
 
 
 def row_digests(store: Store, inputs: Collection[str], targets: Callable[[Any], NDArray[Any]]) -> Digests:

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainer.data.readers import decoding, files
-from trainer.data.readers.table.cells import Cells, trimmed
+from trainer.data.readers.table.cells import Cells, as_texts, text_at, trimmed
 from trainer.data.readers.table.delimited import Delimited
 from trainer.data.readers.table.layout import Format, name_key
 from trainer.data.readers.table.pieces import Piece, read_pieces
@@ -16,6 +17,7 @@ from trainer.data.streams import Stream
 from trainer.errors import Refused, abridge, suggest
 
 _MOST_KEPT_BYTES = 400 << 20
+_TOTAL = r"(?i)^(grand )?totals?:?$"
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*{\s*"[^"]*"\s*:')
 
 
@@ -68,7 +70,7 @@ class Shards:
             return
         kept: deque[Piece] = deque()
         room, self._room = self._room, 0
-        batches = self._batches([*names, *self.carried])
+        batches = self._batches([*names, *self.carried], refuses_totals=True)
         for piece in read_pieces(batches, names, may_be_plain, self.carried, self.options.missing or ()):
             yield piece
             kept.append(piece)
@@ -76,6 +78,10 @@ class Shards:
             if room < 0:
                 kept.clear()
         self._kept = kept or self._kept
+
+    def has_typed_fractions(self, name: str) -> bool:
+        """Whether a format with types holds a fraction in this column, which leaves no doubt about its mark."""
+        return any(name_key(name) in shard.typed_fractions for shard in self.shards)
 
     def notices(self) -> list[str]:
         """What was decided about the files that the user should know."""
@@ -91,11 +97,15 @@ class Shards:
             row -= size
         return self.shards[-1].locate(row)
 
-    def _batches(self, names: Sequence[str]) -> Stream[pa.RecordBatch]:
+    def _batches(self, names: Sequence[str], refuses_totals: bool = False) -> Stream[pa.RecordBatch]:
         for shard in self.shards:
             places = _places(shard, names)
+            last_label = ""
             for batch in shard.batches():
+                last_label = text_at(batch.column(0), len(batch) - 1).strip()
                 yield batch.select(places)
+            if refuses_totals and not shard.is_in_memory and re.match(_TOTAL, last_label):
+                _refuse_a_row_of_totals(shard, last_label)
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
@@ -124,6 +134,16 @@ def _open(path: Path, options: Format, sought: Collection[str], like: Cells | No
 
         return Sheet(path, options, sought)
     return Delimited(path, options, sought, like)
+
+
+def _refuse_a_row_of_totals(shard: Cells, last_label: str) -> None:
+    """Unless other rows begin like the last, which makes the word a category."""
+    rows = totals = 0
+    for batch in shard.batches():
+        rows += len(batch)
+        totals += pc.match_substring_regex(trimmed(as_texts(batch.column(0))), _TOTAL).true_count
+    if rows > 1 and totals == 1:
+        raise Refused(f"{shard.locate(rows - 1)} begins with {last_label!r}, so it sums up the others. Remove it.")
 
 
 def _places(shard: Cells, names: Sequence[str]) -> list[int]:

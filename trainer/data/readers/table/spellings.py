@@ -19,10 +19,14 @@ _MISSING = (
 _PLAIN_NUMBER = re.compile(r"-?[\d.]+([eE][-+]?\d+)?")
 SURELY_A_POINT = r"\.\d\d?$|\.\d{4}|^-?0?\.\d"  # these digits are no group of thousands
 TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
-_MONTHS = pa.array("jan feb mar apr may jun jul aug sep oct nov dec".split())
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
+_WEEKDAYS = "mon|tue|wed|thu|fri|sat|sun"
+# Every number, date and quantity has a digit, and begins with no word but the name of a month or a day.
+_MAY_BE_VALUE = rf"(?is)^(\d|([^a-z]|{'|'.join(_MONTHS)}|{_WEEKDAYS}).*\d)"
 _CLOCK = r"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
 _DATE = (
-    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<a>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?P<mark>[-/. ]) ?"
+    rf"^(?:(?:{_WEEKDAYS})[a-z]*,? )?"
+    r"(?P<a>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?P<mark>[-/. ]) ?"
     r"(?P<b>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?:[-/., ]+(?P<c>\d{1,4}))?"
     rf"(?:[t, ]+{_CLOCK} ?(?:z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?$"
 )
@@ -50,7 +54,12 @@ def any_match(column: pa.Array, pattern: str) -> bool:
     if not pa.types.is_string(column.type):
         return False
     is_early = any(re.search(pattern, cell, re.ASCII) for cell in column[:8].to_pylist())
-    return is_early or pc.match_substring_regex(column, pattern).true_count > 0
+    return is_early or (len(column) > 8 and pc.match_substring_regex(column, pattern).true_count > 0)
+
+
+def are_all_words(text: pa.Array) -> bool:
+    """Whether no cell can be a number, a date or a quantity. This is far quicker than trying to read them."""
+    return not any_match(text, _MAY_BE_VALUE)
 
 
 def blanked(text: pa.Array, words: Sequence[str]) -> pa.Array:
@@ -184,7 +193,7 @@ def _epoch(text: pa.Array) -> Values:
 def _serial(text: pa.Array) -> Values:
     """Days as spreadsheets count them, from 1927 to 2064."""
     days = _unsigned(text)
-    return np.where((days >= 10_000) & (days < 60_000), (days - 25_569) * 86400, np.nan)
+    return np.where((days >= 10_000) & (days < 60_000), ((days - 25_569) * 86400).round(3), np.nan)
 
 
 def _unsigned(text: pa.Array) -> Values:
@@ -219,7 +228,7 @@ def _clock(parts: pa.StructArray) -> Values:
 def _part(parts: pa.StructArray, name: str) -> tuple[Values, NDArray[np.bool_]]:
     """One captured group as a number, and whether it was a month's name."""
     text = pc.struct_field(parts, name)
-    month = floats(pc.index_in(pc.utf8_slice_codeunits(text, 0, 3), _MONTHS)) + 1
+    month = floats(pc.index_in(pc.utf8_slice_codeunits(text, 0, 3), pa.array(_MONTHS))) + 1
     number = floats(pc.if_else(pc.ascii_is_decimal(pc.utf8_slice_codeunits(text, 0, 1)), text, None))
     return np.where(np.isnan(month), number, month), ~np.isnan(month)
 

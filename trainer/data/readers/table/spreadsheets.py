@@ -6,8 +6,8 @@ from pathlib import Path
 
 import python_calamine
 
-from trainer.data.readers.table.cells import Lines, as_text
-from trainer.data.readers.table.layout import SAMPLE_ROWS, Format, find_layout
+from trainer.data.readers.table.cells import Lines, as_cell, is_fraction
+from trainer.data.readers.table.layout import SAMPLE_ROWS, Format, find_layout, name_key
 from trainer.errors import Refused, suggest
 
 
@@ -26,9 +26,13 @@ class Sheet(Lines):
         tables = [name for name, sheet in sheets.items() if sheet.height > 1 and sheet.width > 1] or list(sheets)[:1]
         if len(tables) > 1:
             raise Refused(f"{path} has several sheets: {', '.join(tables)}. Choose one with data.sheet.")
-        self.rows = [list(map(as_text, row)) for row in sheets[tables[0]].to_python()]
-        self.first_line = 1 + (sheets[tables[0]].start or (0,))[0]
+        sheet = sheets[tables[0]]
+        values = sheet.to_python()
+        self.rows = [[as_cell(value, options.decimal) for value in row] for row in values]
+        self.first_line = 1 + (sheet.start[0] if sheet.start else 0)
         self.layout = find_layout(path, self.rows[:SAMPLE_ROWS], options.header, options.names, sought)
+        columns = zip(self.layout.names, zip(*values, strict=True), strict=False)
+        self.typed_fractions = {name_key(name) for name, column in columns if any(map(is_fraction, column))}
 
     def _numbered_rows(self) -> Iterator[tuple[int, list[str]]]:
         return islice(enumerate(self.rows, self.first_line), self.layout.skipped, None)

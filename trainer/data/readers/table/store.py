@@ -30,7 +30,7 @@ from trainer.errors import abridge
 
 UNLISTED = -1  # the code of a value past MAX_DISTINCT
 _MOST_TOKENS_PER_CELL = 2_000
-_RULES = 2  # raised when a file is read in a new way, so that no cached reading of it is used
+_RULES = 3  # raised when a file is read in a new way, so that no cached reading of it is used
 
 
 class Vocabulary:

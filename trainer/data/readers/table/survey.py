@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.data.readers.table import number_lists, spellings, units
+from trainer.data.readers.table.cells import text_at
 from trainer.data.readers.table.distinct import Distinct
 from trainer.data.readers.table.plain_numbers import PlainNumbers
 from trainer.data.readers.table.spellings import DIGIT_DATES, SURELY_A_POINT, Values, any_match, is_plain_number
@@ -32,6 +33,7 @@ class Reading:
     low: float = np.inf
     high: float = -np.inf
     is_whole: bool = True
+    is_monthly: bool = True  # of dates with a day and a month: each is the first of its month
 
 
 @dataclass
@@ -138,6 +140,9 @@ class Survey:
             reading.low = good.min(initial=reading.low)
             reading.high = good.max(initial=reading.high)
             reading.is_whole = reading.is_whole and bool((good == good.round()).all())
+            if name in ("dmy", "mdy") and reading.is_monthly:
+                moments = good.astype("datetime64[s]")
+                reading.is_monthly = bool((moments == moments.astype("datetime64[M]")).all())
             rival = results.get(RIVALS.get(name, ""))
             if rival and rival[0] is not values and not reading.unlike_rival:
                 reading.unlike_rival = self._first(chunk, abs(values - rival[0]) > 0)
@@ -165,10 +170,9 @@ class Survey:
         """A look at a few values saves reading a million numbers as dates."""
         if self.readings[name].good or len(chunk.values) < 30:
             return True
-        if name == "point" and is_plain_number(str(chunk.values[0])):
+        if name == "point" and is_plain_number(text_at(chunk.values, 0)):
             return True
-        spread = np.linspace(0, len(chunk.values) - 1, 20).astype(int)
-        _, bad = Distinct(chunk.values.take(spread), spread, chunk.declared_missing).read(name, self.unit)
+        _, bad = chunk.sample.read(name, self.unit)
         return bool(bad.mean() <= 0.7)
 
     def _counts_on(self, values: Values) -> bool:
@@ -198,4 +202,4 @@ class Survey:
         if not among.any():
             return None
         row = int(among[chunk.places].argmax())
-        return self.rows + row, str(chunk.values[int(chunk.places[row])])
+        return self.rows + row, text_at(chunk.values, int(chunk.places[row]))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data.readers.table.spellings import Values
+from trainer.data.readers.table.spellings import Values, are_all_words
 
 _QUANTITY = (
     r"^(?P<number>[-+\x{2212}\p{Sc}]*[.,]?\d(?:[\d.,' ]*\d)?)[\s\x{a0}\x{202f}]*"
@@ -30,6 +30,8 @@ _SAMPLE = 200
 def usual_unit(text: pa.Array) -> str | None:
     """The unit of a column, by some of its filled cells: the commonest, if most have it or one that converts to it."""
     sample = text[:: 1 + len(text) // _SAMPLE]
+    if are_all_words(sample):
+        return None
     units = [_unit_key(parts["unit"]) for parts in pc.extract_regex(sample, _QUANTITY).to_pylist() if parts]
     units = [unit for unit in units if unit not in ("e2", "e3")]  # exponents, as in 5E3
     if not units:
