@@ -23,7 +23,7 @@ from soak_places import Bucket, Disk, Slurm
 @dataclass
 class Kind:
     keys: str
-    replicas: tuple = ("runner.replicas=1", "runner.replicas=2")
+    replicas: tuple = (1, 2)
     place: type = Disk
 
 
@@ -31,7 +31,6 @@ BLOBS = "config=blobs.yaml model.dropout=0.2 model.norm=true train.ema=0.9 sched
 BLOCKS = f"{BLOBS} model._target_=blocks.Stack train.clip_norm=1"
 PHASES = "optim.phases={body:{match:[stem,blocks]},rest:{match:[head,never,rarely,temperature],repeat:2}}"
 TRANSFORMER = "model.width=16 model.depth=1 model.heads=2 model.dropout=0.1"
-SEVERAL = ("runner.replicas=2", "runner.replicas=3")
 KINDS = {
     "arrays": Kind(BLOBS),
     "table": Kind("config=table data.path=people.csv data.target=outcome model.width=16"),
@@ -48,8 +47,8 @@ KINDS = {
     "adapters": Kind(
         "config=finetune_chat model.name=tiny data.path=chats.jsonl data.val_fraction=0.2 lora.dropout=0.1"
     ),
-    "ddp": Kind(f"{BLOCKS} runner.strategy=ddp", SEVERAL),
-    "fsdp": Kind(f"{BLOCKS} runner.strategy=fsdp train.steps=14 checkpoint.every_steps=4", SEVERAL),
+    "ddp": Kind(f"{BLOCKS} runner.strategy=ddp", replicas=(2, 3)),
+    "fsdp": Kind(f"{BLOCKS} runner.strategy=fsdp train.steps=14 checkpoint.every_steps=4", replicas=(2, 3)),
     # These two are slowed down, so that a run outlasts the pause between two uploads, and Slurm's own delays.
     "bucket": Kind(f"{BLOBS} model.pause=0.05", place=Bucket),
     "slurm": Kind(f"{BLOBS} model.pause=0.05 sweep.heartbeat=1", place=Slurm),
@@ -81,8 +80,8 @@ class Case:
     """One command, with the result that it gives on a plain disk when nothing goes wrong."""
 
     def __init__(self, cli, kind, replicas, verb):
-        self.verb, self.name = verb, f"{kind}-{replicas[-1]}-{verb}"
-        self.command = f"{VERBS[verb]} {EVERY_RUN} {KINDS[kind].keys} {replicas}"
+        self.verb, self.replicas, self.name = verb, replicas, f"{kind}-{replicas}-{verb}"
+        self.command = f"{VERBS[verb]} {EVERY_RUN} {KINDS[kind].keys} runner.replicas={replicas}"
         self.untouched, began = cli.folder / self.name, time.monotonic()
         cli(self.command, f"run.dir={self.untouched}", env={"TRAINER_CACHE": f"{self.untouched}-cache"})
         self.seconds = time.monotonic() - began

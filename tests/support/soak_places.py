@@ -24,7 +24,6 @@ KILLS = [
 class Disk:
     """A job on this machine, with its run in `FOLDER/out` and its cache, which shares the faults, in `FOLDER/cache`."""
 
-    extra_keys = ""
     needs = None  # what this machine lacks for it
 
     def __init__(self, cli, generator, counts):
@@ -35,6 +34,9 @@ class Disk:
     def opened(self):
         """Run the servers that it needs."""
         yield
+
+    def extra_keys(self, case):
+        return ""
 
     def location(self, folder):
         return f"{folder}/out"
@@ -52,7 +54,7 @@ class Disk:
         if {"config.yaml", "sweep.json"} & set(self.files(folder)) and self.generator.random() < 0.5:
             command = f"resume {self.location(folder)}"
         else:
-            command = f"{case.command} {self.extra_keys} run.dir={self.location(folder)} run.resume=true"
+            command = f"{case.command} {self.extra_keys(case)} run.dir={self.location(folder)} run.resume=true"
         environment = self.environment | {"TRAINER_CACHE": f"{folder}/cache"}
         return self.cli.start(command, env=environment, prepare=self.prepare)
 
@@ -139,9 +141,8 @@ class Bucket(Disk):
 
 
 class Slurm(Disk):
-    """A batch job. It is cancelled, killed, or told that its time is up; or the command that follows it is killed."""
+    """A batch job that is cancelled, killed, requeued or told that its time is up. Its terminal is ended too."""
 
-    extra_keys = "launcher=slurm"
     needs = None if cluster.is_possible() else "Slurm, munge, and root"
     FAULTS = (
         ("cancelled on Slurm", "scancel {job}"),
@@ -161,6 +162,9 @@ class Slurm(Disk):
             finally:
                 self.slurm.cancel_all()
 
+    def extra_keys(self, case):
+        return f"launcher=slurm launcher.nodes={case.replicas if case.verb == 'run' else 1}"
+
     def start(self, case, folder):
         """A job that has been requeued is let start, and is followed."""
         for job in self._jobs("PENDING"):
@@ -174,9 +178,8 @@ class Slurm(Disk):
         with self.losing_nothing(case, folder) as terminal:
             job = self._wait_for_a_job(case, folder, terminal)
             if job:
-                started = self._start_time(job)
                 self.slurm(command.format(job=job))
-                wait_for(lambda: job not in self._jobs("RUNNING,COMPLETING") or self._start_time(job) != started)
+                wait_for(lambda: job not in self._jobs("RUNNING,COMPLETING"))
             terminal.signal(self.generator.choice([signal.SIGINT, signal.SIGKILL]), whole_group=True)
         if not job or self.slurm(f"squeue --noheader --states=all --jobs={job} --format=%T") == "COMPLETED":
             return False
@@ -201,6 +204,3 @@ class Slurm(Disk):
 
     def _jobs(self, states):
         return self.slurm(f"squeue --noheader --array --states={states} --format=%i").split()
-
-    def _start_time(self, job):
-        return self.slurm(f"squeue --noheader --jobs={job} --format=%S")
