@@ -101,6 +101,8 @@ LAYOUTS = {
     "lists.jsonl": [{"prompt": turns(q), "completion": turns(q, a)[1:]} for q, a in PAIRS],
     "alpaca.json": [{"instruction": q, "input": "", "output": a} for q, a in PAIRS],
     "numbers.jsonl": [{"Question": q, "Answer": int(a) if a.isdigit() else a} for q, a in PAIRS],
+    "indented.jsonl": [{"messages": [{"role": " User ", "content": q}, turns(q, a)[1]]} for q, a in PAIRS],
+    "lists.csv": [{"prompt": json.dumps(turns(q), indent=1), "completion": a} for q, a in PAIRS],
     "pairs.csv": [{"prompt": q, "completion": a} for q, a in PAIRS],
     "messages.csv": [{"id": 1, "messages": json.dumps(turns(*pair))} for pair in PAIRS],
     "messages.parquet": [{"messages": turns(*pair)} for pair in PAIRS],
@@ -114,7 +116,7 @@ def test_every_layout_gives_the_same_conversations(tmp_path, name):
         samples.write_csv(path, [row.values() for row in rows], list(rows[0]), encoding="utf-8-sig")
     elif path.suffix == ".parquet":
         pyarrow.parquet.write_table(pa.Table.from_pylist(rows), path)
-    elif path.suffix == ".json":
+    elif path.suffix == ".json" or path.stem == "indented":
         path.write_text(json.dumps(rows, indent=1, ensure_ascii=False), encoding="utf-16")
     else:
         write_lines(path, rows)
@@ -128,6 +130,26 @@ def test_an_instruction_keeps_its_input_and_its_system_prompt(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("row", "columns", "asked"),
+    [
+        ({"instruction": "Negate", "input": 0, "output": "0"}, {}, "Negate\n\n0"),
+        ({"question": "Who?", "context": "Ann ran.", "answer": "0"}, {}, "Who?\n\nAnn ran."),
+        ({"question": "Who?", "context": "Ann ran.", "answer": "0"}, {"prompt": "question"}, "Who?"),
+        ({"input": "Ask", "question": "0"}, {"target": "question"}, "Ask"),
+        ({"instruction": "Quote", "context": "0"}, {"target": "context"}, "Quote"),
+        (
+            {"instruction": "Add", "input": "1", "prompt": "Add 1: 0", "output": "0"},
+            {"prompt": "instruction"},
+            "Add\n\n1",
+        ),
+    ],
+)
+def test_what_a_prompt_is_about_follows_it_unless_that_is_the_answer(tmp_path, row, columns, asked):
+    write_lines(tmp_path / "a.jsonl", [row])
+    assert list(Chat(**columns).read([tmp_path / "a.jsonl"])) == [Conversation(turns(asked, "0"))]
+
+
+@pytest.mark.parametrize(
     ("line", "told"),
     [
         ('{"messages": [', "is not JSON"),
@@ -137,6 +159,9 @@ def test_an_instruction_keeps_its_input_and_its_system_prompt(tmp_path):
         ('{"messages": [{"role": "asistant", "content": "hi"}]}', "'asistant'"),
         ('{"messages": [{"role": "user", "text": "hi"}]}', "no `content`"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "other than text"),
+        ('{"prompt": "a", "instruction": "b", "output": "c"}', "prompt and instruction. Say which"),
+        ('{"prompt": "a", "response": "b", "answer": "c"}', "response and answer. Say which"),
+        ("""{"prompt": "[{'role': 'user', 'content': 'a'}]", "output": "b"}""", "is not JSON"),
         ('{"q": "a", "a": "b"}', "data.prompt and data.target"),
     ],
 )
@@ -148,13 +173,14 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, line, told):
 
 def test_what_is_cut_or_left_out_is_counted_and_named(cli):
     make_model("tiny")
-    rows = [("sky", "blue"), ("sky", "blue " * 200), ("sky " * 200, "blue"), ("sky", " "), ("coal", "black")]
+    rows = [("sky", "blue"), ("sky", "blue " * 200), ("sky " * 200, "blue"), ("sky", " "), (None, "black")]
+    rows += [("coal", "black")]
     write_lines("a.jsonl", [{"q": question, "a": answer} for question, answer in rows])
     check = "check config=finetune_chat model.name=tiny data.path=a.jsonl data.prompt=q data.target=a"
     job = cli(check, "data.context=1000")
     told = " ".join((job.out + job.err).split())
     assert "the model takes at most 96 tokens" in told
-    assert "1 of 5 conversations are cut to 96 tokens (data.context): a.jsonl, line 2." in told
+    assert "1 of 6 conversations are cut to 96 tokens (data.context): a.jsonl, line 2." in told
     assert "no answer begins within 96 tokens (data.context): a.jsonl, line 3." in told
-    assert "since they have no answer: a.jsonl, line 4." in told
+    assert "since they have no prompt or no answer: a.jsonl, line 4; a.jsonl, line 5." in told
     assert "no answer to learn from" in cli.refused(check, "data.context=3")

@@ -1,6 +1,7 @@
 """model=huggingface: its shortcuts against transformers' plain route, and what it will not load."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,25 @@ def test_the_packed_and_chunked_loss_is_that_of_each_sample_alone(tmp_path, monk
     assert ours.backbone.packs == packs
 
 
+@pytest.mark.parametrize("family", ["bloom", "t5"])
+def test_a_micro_batch_is_padded_only_to_its_own_longest(tmp_path, family):
+    make_model(tmp_path, family)
+    field, lengths = tokens_field(200), set()
+    ours = HuggingFace(Schema({"input": field}, field), 200, str(tmp_path)).eval()
+    for module in ours.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, given: lengths.add(given[0].shape[-2]))
+    tokens, mask = Padded.of(random_tokens([3, 9, 70]))
+    labels = tokens.masked_fill(~mask, -100)
+
+    def loss(rows):
+        return ours(tokens[rows], mask[rows], labels[rows], partial(cross_entropy, reduction="sum"))
+
+    short = loss([0, 1])
+    assert max(lengths) == 3 + 9  # the output layer's tokens
+    torch.testing.assert_close(short + loss([2]), loss([0, 1, 2]))
+
+
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
 def test_documents_are_packed_and_give_what_each_gives_alone(tmp_path, family):
     make_model(tmp_path, family)
@@ -96,6 +116,12 @@ def test_a_document_that_is_cut_keeps_its_end_mark_unless_its_run_is_older():
     for options, cut in (({"keeps_end_marks": True}, "it is </s>"), ({}, "it is very")):
         rows = DocumentEncoder(**record, **options).encode(["it is very white", "blue"]).sequences()
         assert [tokenizer.decode(row) for row in rows] == [cut, "blue </s>"]
+
+
+def test_a_document_of_very_long_tokens_counts_as_cut():
+    subwords = json.loads(make_tokenizer("words").backend_tokenizer.to_str())
+    encoder = DocumentEncoder(target=tokens_field(2), context=3, subwords=subwords)
+    assert encoder.tokenize(["x" * 500 + " is blue", "is blue"])[2] == 1
 
 
 def test_a_config_cannot_name_code_to_fetch(tmp_path, monkeypatch):

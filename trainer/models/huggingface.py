@@ -131,6 +131,8 @@ class _LanguageBackbone(_TextBackbone):
     ) -> Tensor:
         if labels is None or token_loss is None:
             return self.model(**self._padded_arguments(tokens, mask, labels)).logits[..., : self.vocab_size]
+        if mask is not None:
+            tokens, mask, labels = self._trimmed(tokens, mask, labels)
         if mask is not None and self.should_pack(mask):
             arguments = packing.packed_arguments(self.model, tokens, mask) | {"use_cache": False}
             labels = labels[mask][None]
@@ -145,6 +147,14 @@ class _LanguageBackbone(_TextBackbone):
             return loss_within_vocabulary(self.model(**arguments).logits[labelled], labels[labelled])
         states = output_layer.final_states(self.model, arguments)
         return output_layer.chunked_loss(self.model, states[labelled], labels[labelled], loss_within_vocabulary)
+
+    def _trimmed(self, tokens: Tensor, mask: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Without the columns that are all padding, which a micro-batch has from the rest of its batch."""
+        length = answer_length = int(mask.sum(1).max())
+        if self.model.config.is_encoder_decoder:
+            counts = torch.arange(1, labels.shape[1] + 1, device=labels.device)
+            answer_length = max(1, int((counts * (labels != IGNORED)).max()))
+        return tokens[:, :length], mask[:, :length], labels[:, :answer_length]
 
     def _padded_arguments(self, tokens: Tensor, mask: Tensor | None, labels: Tensor | None) -> dict[str, Any]:
         arguments = {"input_ids": tokens, "use_cache": False}

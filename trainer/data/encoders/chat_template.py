@@ -35,12 +35,13 @@ def with_todays_date(template: str) -> str:
 
 def answer_turns(conversation: Conversation) -> list[int]:
     """The turns to learn from: the assistant's that follow something, say something, and do not have `weight: 0`."""
-    return [
-        turn
-        for turn, message in enumerate(conversation.messages)
-        if turn > 0 and message["role"] == "assistant" and message.get("weight") != 0
-        if message["content"].strip() or message.get("tool_calls")
-    ]
+    turns, is_prompted = [], False
+    for turn, message in enumerate(conversation.messages):
+        says_something = bool(message["content"].strip() or message.get("tool_calls"))
+        if is_prompted and says_something and message["role"] == "assistant" and message.get("weight") != 0:
+            turns.append(turn)
+        is_prompted |= says_something
+    return turns
 
 
 class ChatTemplate:

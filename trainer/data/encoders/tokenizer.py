@@ -39,8 +39,8 @@ class Tokenizer(ABC):
         """At most `most` tokens of each text, within any marks that a pretrained model expects, and which were cut."""
         beginnings = [text[: LONGEST_TOKEN * (most + 1)] for text in texts]
         documents, are_cut = [], []
-        for tokens, end_marks in self._with_marks(beginnings):
-            are_cut.append(len(tokens) > most)
+        for text, beginning, (tokens, end_marks) in zip(texts, beginnings, self._with_marks(beginnings), strict=True):
+            are_cut.append(len(tokens) > most or len(text) > len(beginning))
             kept_marks = min(end_marks, most - 1) if keep_end_marks and len(tokens) > most else 0
             tokens = np.concatenate([tokens[: most - kept_marks], tokens[len(tokens) - kept_marks :]])
             # An empty document gets one token, since a model needs something to attend to.

@@ -1,6 +1,7 @@
 """Conversations from files: rows of messages, or of a prompt and its answer."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,14 +14,15 @@ from trainer.errors import Refused, abridge, suggest
 Message = dict[str, Any]  # a `role` and its `content`, and whatever else the chat template reads, such as `tool_calls`
 Row = Mapping[str, Any]
 
-# The usual names of columns, the likelier first.
+# The usual names of columns.
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "input")
 _ANSWERS = ("completion", "output", "response", "answer", "target")
-_DETAILS = ("input", "context")  # what the instruction is about, in the Alpaca and Dolly layouts
+_DETAILS = ("input", "context")  # what an instruction or a question is about, as in the Alpaca and Dolly layouts
+_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")  # as a table's cell spells one
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "ai", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
@@ -61,13 +63,17 @@ class Columns:
         return Conversation([_message(message, place) for message in system + messages], tools, place)
 
     def _prompt_and_answer(self, cells: Row, place: str, needs_answer: bool) -> list[Any]:
-        name = _find(cells, self.prompt, _PROMPTS, "data.prompt", place, fallback=not needs_answer)
+        usual = _apart_from(self.target, _PROMPTS)
+        name = _find(cells, self.prompt, usual, "data.prompt", place, fallback=not needs_answer)
         prompt = cells[name]
-        if name == "instruction" and self.prompt is None:
-            prompt = "\n\n".join(_text(cells[part], place) for part in (name, *_DETAILS) if cells.get(part))
-        messages = _as_messages(prompt, "user")
+        if name == "instruction" or (name == "question" and self.prompt is None):
+            details = [cells.get(detail) for detail in _apart_from(self.target, _DETAILS)]
+            if parts := [_as_text(part) for part in details if part not in (None, "")]:
+                prompt = "\n\n".join(filter(None, [_text(prompt, place), *parts]))
+        messages = _as_messages(prompt, "user", place)
         if needs_answer:
-            messages += _as_messages(cells[_find(cells, self.target, _ANSWERS, "data.target", place)], "assistant")
+            answer = cells[_find(cells, self.target, _apart_from(self.prompt, _ANSWERS), "data.target", place)]
+            messages += _as_messages(answer, "assistant", place)
         return messages
 
 
@@ -95,7 +101,9 @@ def _lines_as_prompts(path: Path, encoding: str | None) -> Iterator[tuple[Row, s
 def _json_rows(path: Path, encoding: str | None) -> Iterator[tuple[Row, str]]:
     """From one list of objects, or from an object on each line."""
     with decoding.open_text(path, encoding) as file:
-        is_list = file.read(1000).lstrip().startswith("[") and files.suffix_of(path) == ".json"
+        # In JSON Lines, a line may itself be a list of messages.
+        opening = r"\s*\[" if files.suffix_of(path) == ".json" else r"\s*\[\s*\n"
+        is_list = re.match(opening, file.read(1000))
         file.seek(0)
         if is_list:
             items = enumerate(_parsed(file.read(), str(path)), 1)
@@ -128,17 +136,24 @@ def _is_position(column: int | str) -> bool:
     return str(column).removeprefix("-").isdecimal()
 
 
+def _apart_from(taken: int | str | None, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name != name_key(taken)]
+
+
 def _find(
     cells: Row, given: int | str | None, usual: Sequence[str], key: str, place: str, fallback: bool = False
 ) -> str:
-    """The column that the user gave, or else the first with a usual name. With `fallback`, either will do."""
+    """The column that the user gave, or else the one with a usual name. With `fallback`, either will do."""
     names = list(cells)
     if given is not None and name_key(given) in cells:
         return name_key(given)
     if given is not None and _is_position(given) and -len(names) <= int(given) < len(names):
         return names[int(given)]
-    if (given is None or fallback) and (found := next((name for name in usual if name in cells), None)):
-        return found
+    if (given is None or fallback) and (found := [name for name in usual if name in cells]):
+        rivals = [name for name in found if name not in _DETAILS]
+        if len(rivals) > 1:
+            raise Refused(f"{place} has the columns {' and '.join(rivals)}. Say which to use, as in {key}={rivals[0]}.")
+        return found[0]
     if given is not None:
         raise Refused(f"{key}: {place} has no column {given!r}. {suggest(str(given), names)}")
     raise Refused(
@@ -147,14 +162,13 @@ def _find(
     )
 
 
-def _as_messages(cell: Any, role: str) -> list[Any]:
+def _as_messages(cell: Any, role: str, place: str) -> list[Any]:
     """A cell holds one message's text, or a list of messages."""
-    if isinstance(cell, str) and cell.startswith(('[{"role"', '[{"content"')):  # a list, as a table's reader spells it
-        cell = _parsed(cell, f"The {role}'s cell")
+    if isinstance(cell, str) and _LIST_OF_MESSAGES.match(cell):
+        cell = _parsed(cell, place)
     if isinstance(cell, list) and cell and all(isinstance(item, dict) and "role" in item for item in cell):
         return list(cell)
-    is_structured = isinstance(cell, list | dict)
-    return [{"role": role, "content": json.dumps(cell, ensure_ascii=False) if is_structured else cell}]
+    return [{"role": role, "content": _as_text(cell)}]
 
 
 def _message(given: Any, place: str) -> Message:
@@ -162,7 +176,7 @@ def _message(given: Any, place: str) -> Message:
     if not isinstance(given, dict):
         raise Refused(f"{place}: a message must have a role and a content, got {str(given)[:60]!r}.")
     message = {key: value for key, value in given.items() if value is not None}
-    role = str(message.pop("role", None) or message.pop("from", None)).lower()
+    role = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
     if role not in _ROLES:
         raise Refused(f"{place}: a message has the role {role!r}. Expected system, user, assistant or tool.")
     if not given.keys() & {"content", "value", "tool_calls"}:
@@ -176,9 +190,14 @@ def _text(content: Any, place: str) -> str:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise Refused(f"{place}: a message holds something other than text.")
         content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        content = "" if content is None else json.dumps(content, ensure_ascii=False, default=str)
-    return content.encode(errors="replace").decode()  # JSON can spell half of an emoji, which no tokenizer takes
+    return _as_text(content).encode(errors="replace").decode()  # JSON can spell half an emoji, which no tokenizer takes
+
+
+def _as_text(value: Any) -> str:
+    """Text as it is, and any other value as JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _parsed(cell: Any, place: str) -> Any:

@@ -48,8 +48,12 @@ class ChatSplit(GatheredSplit):
         return 1  # each is padded to its own longest
 
     def gather(self, rows: Rows, epoch: Epoch) -> tuple[list[Any], Any]:
+        spans = self.spans[rows]
+        if self.is_encoder_decoder and self.weights is None:
+            # Such a model cannot pack, so each micro-batch gets samples of like length.
+            spans = spans[np.argsort(spans[:, 1] - spans[:, 0], kind="stable")]
         inputs, targets = [], []
-        for start, stop in self.spans[rows]:
+        for start, stop in spans:
             tokens = torch.from_numpy(self.tokens[start:stop].astype(np.int64))
             is_answer = torch.from_numpy(self.is_answer[start:stop].copy())
             if self.is_encoder_decoder:
@@ -156,7 +160,7 @@ def _notices(notes: dict[str, Any], context: int) -> list[str]:
     fates = {
         "cut": f"are cut to {context:,} tokens (data.context)",
         "too_long": f"are left out, since no answer begins within {context:,} tokens (data.context)",
-        "unanswered": "are left out, since they have no answer",
+        "unanswered": "are left out, since they have no prompt or no answer",
     }
     notices = []
     for fate, wording in fates.items():
