@@ -74,13 +74,15 @@ def compare(name, repeats):
         folder = Path(scratch)
         prepare(folder)
         fastest = {side: fastest_of(commands, folder) for side, commands in sides.items()}
-        rounds = [
-            {side: time_once(each, folder, repeat) for side, each in fastest.items()} for repeat in range(repeats)
-        ]
-    ours = statistics.median(each["trainer"].seconds for each in rounds)
+        timings = {side: [] for side in fastest}
+        for repeat in range(repeats):
+            for side, command in fastest.items():
+                timings[side].append(time_once(command, folder, repeat))
+    ours = statistics.median(timing.seconds for timing in timings["trainer"])
     for side, command in fastest.items():
-        seconds, megabytes, scores, losses = zip(*(each[side] for each in rounds), strict=True)
-        median, chosen = statistics.median(seconds), command.partition(" ")[2] if len(sides[side]) > 1 else ""
+        seconds, megabytes, scores, losses = zip(*timings[side], strict=True)
+        median = statistics.median(seconds)
+        chosen = command.partition(" ")[2] if len(sides[side]) > 1 else ""
         accuracies = " ".join(f"{score:.2%}" for score in scores if score)
         accuracies = accuracies or " ".join(f"loss {loss:.3f}" for loss in losses if loss)
         times = f"{median:6.1f} s ({min(seconds):.1f}-{max(seconds):.1f})"

@@ -156,8 +156,8 @@ def _slides_along(layer: Any, axis: LengthAxis, values: Tensor) -> bool:
 def _lengths_after_sliding(layer: Any, lengths: Tensor) -> Tensor:
     if layer.padding == "same":
         return lengths
-    settings = (layer.kernel_size, layer.stride, 0 if layer.padding == "valid" else layer.padding)
-    settings += (getattr(layer, "dilation", 1),)  # type: ignore[assignment]
+    padding = 0 if layer.padding == "valid" else layer.padding
+    settings = (layer.kernel_size, layer.stride, padding, getattr(layer, "dilation", 1))
     kernel, stride, padding, dilation = (value if isinstance(value, int) else value[0] for value in settings)
     return (lengths + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
 

@@ -117,8 +117,8 @@ class _Builder:
         if len(values) > len(free):
             raise Refused(f"{key}: give the arguments of {kind.__name__} by name.")
         given = given | dict(zip(free, values, strict=False))
-        for name in given.keys() - wanted.keys():
-            raise Refused(f"{key}: {kind.__name__} takes no argument {name!r}. {suggest(name, wanted)}")
+        if unknown := [name for name in given if name not in wanted]:
+            raise Refused(f"{key}: {kind.__name__} takes no argument {unknown[0]!r}. {suggest(unknown[0], wanted)}")
         # A value may name an inferred size: `groups: in_channels` makes a convolution depthwise.
         given |= {
             name: inferred[value] for name, value in given.items() if isinstance(value, str) and value in inferred

@@ -24,6 +24,7 @@ from trainer.engine.setup.distribute import distribute
 from trainer.engine.setup.monitor import monitor_direction
 from trainer.engine.shortcuts.frozen_features import use_frozen_features
 from trainer.engine.shortcuts.length_groups import group_by_length
+from trainer.engine.show_generations import ShowGenerations
 from trainer.engine.state import TrainState, load_part, receive
 from trainer.errors import Refused, abridge
 from trainer.models.blend.model import Blend
@@ -82,7 +83,7 @@ def build(
         if isinstance(model, Blend):
             callbacks["model=blend"] = Blending(model, config, loader, length)
         if count := config.train.show_generations:
-            callbacks["train.show_generations"] = fine_tuning.ShowGenerations(count, loader, observer.notice)
+            callbacks["train.show_generations"] = ShowGenerations(count, loader, observer.notice)
         state = TrainState(
             config=config,
             runner=runner,
