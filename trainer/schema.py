@@ -64,9 +64,13 @@ class Field:
 
     def __str__(self) -> str:
         sizes = (f"{dim}={'any' if size is None else size}" for dim, size in zip(self.dims, self.shape, strict=True))
-        meaning = f", {len(self.classes)} {'labels' if self.multi_label else 'classes'}" if self.classes else ""
-        meaning = f", {self.vocab_size:,} tokens" if self.vocab_size and self.dims == ("length",) else meaning
-        return f"{self.dtype} [{', '.join(('batch', *sizes))}]{meaning}"
+        tensor = f"{self.dtype} [{', '.join(('batch', *sizes))}]"
+        if self.vocab_size and self.dims == ("length",):
+            return f"{tensor}, {self.vocab_size:,} tokens"
+        if not self.classes:
+            return tensor
+        one, several = ("label", "labels") if self.multi_label else ("class", "classes")
+        return f"{tensor}, {len(self.classes)} {one if len(self.classes) == 1 else several}"
 
 
 class Members(NamedTuple):

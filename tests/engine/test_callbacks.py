@@ -80,7 +80,7 @@ def test_several_validation_sets_are_logged_by_name_and_as_their_mean(cli):
 
 def test_a_profile_names_the_costly_operations_and_changes_nothing(cli):
     profiled = cli.fit("profiled", SGD, "train.profile=true")
-    assert "aten::addmm" in cli.jobs[-1].out
+    assert "aten::addmm" in cli.jobs[-1].out and "USDT" not in cli.jobs[-1].err
     assert json.loads((profiled.path / "profile.json").read_text())["traceEvents"]
     assert_equal_runs(profiled, cli.fit("plain", SGD))
 

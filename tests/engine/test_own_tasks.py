@@ -314,7 +314,7 @@ def test_a_task_copies_the_starting_weights_and_resumes_with_its_extra_state(cli
     torch.save({name: 2 * tensor for name, tensor in methods.Net().state_dict().items()}, "start.pt")
     run = cli.assert_resumes_equal(SGD, "task._target_=methods.Anchored model.weights=start.pt", stop_at=3)
     assert run.rows[0]["train/drift"] == 0 and run.rows[1]["train/drift"] > 0
-    assert "51 frozen parameters in eval mode" in cli.jobs[-1].out
+    assert "51 frozen parameters, in eval mode" in cli.jobs[-1].out
 
 
 def test_metrics_of_one_name_are_all_kept(cli):
@@ -322,3 +322,9 @@ def test_metrics_of_one_name_are_all_kept(cli):
     scores = cli.fit("run", SGD, VAL, "train.steps=1", metrics).metrics
     assert scores["val/accuracy_2"] == pytest.approx(scores["val/accuracy"])
     assert scores["val/accuracy"] < scores["val/accuracy_3"] == 1
+
+
+def test_a_replica_that_runs_out_of_memory_after_a_gather_ends_the_run(cli):
+    options = "model._target_=methods.ShortOfMemory task.loss=methods.info_nce train.micro_batch_size=auto"
+    job = cli("fit", SGD, VECTORS, options, "runner.replicas=2", status=1)
+    assert "Give train.micro_batch_size a number" in job.err

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import numpy as np
 import pytest
@@ -119,9 +120,7 @@ def test_lbfgs_reaches_the_least_squares_solution(cli):
 
 @pytest.mark.parametrize("optim", ["optim=muon optim.lr=0.02", "optim=lbfgs optim.max_iter=3 optim.lr=0.1"])
 def test_optimizers_with_unusual_state_learn_and_resume(cli, optim):
-    whole, paused = cli.fit("a", "config=blobs.yaml", optim), cli.fit("b", "config=blobs.yaml train.stop_at=9", optim)
-    cli("resume b")
-    assert_equal_runs(whole, paused)
+    whole = cli.assert_resumes_equal("config=blobs.yaml", optim, stop_at=9)
     assert whole.metrics["val/accuracy"] > 0.6
 
 
@@ -298,3 +297,10 @@ def test_the_direct_call_of_adam_equals_torchs_own_also_past_unused_parameters(n
             (model[:1] if step in (3, 4) else model)(inputs).square().sum().backward()
             optimizer.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_the_range_test_sets_its_own_rates_under_a_torch_scheduler(cli):
+    def chosen_rate(*keys):
+        return re.search(r"chose optim.lr=\S+", cli("check config=blobs.yaml optim.lr=auto", *keys).out)[0]
+
+    assert chosen_rate("schedule._target_=torch.optim.lr_scheduler.LinearLR schedule.interval=step") == chosen_rate()

@@ -42,15 +42,11 @@ def test_any_number_of_stops_changes_nothing(cli):
 def test_convolutions_resume_in_either_memory_layout(cli, view):
     np.savez("blobs.npz", x=np.random.default_rng(0).integers(0, 255, (60, 1, 8, 8), np.uint8), y=np.arange(60) % 3)
     options = f"config=blobs.yaml model._target_=nets.Viewing model.view={view}"
-    paused = cli.fit("paused", options, "train.stop_at=4")
-    cli("resume paused")
-    assert_equal_runs(cli.fit("whole", options), paused)
+    cli.assert_resumes_equal(options, stop_at=4)
 
 
 def test_tied_weights_resume(cli):
-    paused = cli.fit("paused", "config=blobs.yaml model._target_=nets.Tied train.stop_at=4 train.ema=0.9")
-    cli("resume paused")
-    assert_equal_runs(cli.fit("whole", "config=blobs.yaml model._target_=nets.Tied train.ema=0.9"), paused)
+    cli.assert_resumes_equal("config=blobs.yaml model._target_=nets.Tied train.ema=0.9", stop_at=4)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

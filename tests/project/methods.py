@@ -569,3 +569,16 @@ class Accuracy:
 
     def __call__(self, output, target):
         return (output.topk(self.k).indices == target[:, None]).any(1).float().mean()
+
+
+class ShortOfMemory(Net):
+    """On one replica, and only in the backward pass."""
+
+    def forward(self, x):
+        def run_out(_):
+            raise torch.OutOfMemoryError
+
+        output = super().forward(x)
+        if output.requires_grad and len(x) > 8 and os.environ["RANK"] == "1":
+            output.register_hook(run_out)
+        return output

@@ -102,12 +102,10 @@ def test_a_compiled_run_saves_the_bare_module(cli):
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp64"])
 def test_each_precision_is_near_fp32_and_resumes_equal(cli, precision):
     options = f"config=blobs.yaml runner.precision={precision} runner.replicas=2 train.clip_norm=1 data.batch_size=199"
-    paused = cli.fit("paused", options, "train.stop_at=3")
-    cli("resume paused")
-    assert_equal_runs(cli.fit("whole", options), paused)
-    assert paused.weights()["head.bias"].dtype == (torch.float64 if precision == "fp64" else torch.float32)
-    assert paused.losses[0] == pytest.approx(cli.fit("fp32", options, "runner.precision=fp32").losses[0], rel=0.02)
-    assert ("_growth_tracker" in (paused.checkpoints[-1] / "state.json").read_text()) == (precision == "fp16")
+    run = cli.assert_resumes_equal(options, stop_at=3)
+    assert run.weights()["head.bias"].dtype == (torch.float64 if precision == "fp64" else torch.float32)
+    assert run.losses[0] == pytest.approx(cli.fit("fp32", options, "runner.precision=fp32").losses[0], rel=0.02)
+    assert ("_growth_tracker" in (run.checkpoints[-1] / "state.json").read_text()) == (precision == "fp16")
 
 
 def test_a_signal_to_one_rank_pauses_all(cli):

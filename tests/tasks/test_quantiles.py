@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from harness import assert_close_runs, assert_equal_runs
+from harness import assert_close_runs
 from sklearn.metrics import mean_pinball_loss
 
 BOTH = "task.quantiles=[0.9,0.1]"
@@ -78,9 +78,7 @@ def test_a_refitted_model_that_learnt_its_windows_by_heart_still_has_wide_interv
 
 def test_quantiles_resume_exactly_and_do_not_depend_on_how_the_batch_is_cut(cli):
     options = "data.path=line.npz train.steps=12 train.eval_every=4 task.quantiles=[0.05,0.5,0.95]"
-    whole, stopped = cli.fit("whole", options), cli.fit("stopped", options, "train.stop_at=6")
-    cli("resume stopped")
-    assert_equal_runs(stopped, whole)
+    whole = cli.assert_resumes_equal(options, stop_at=6)
     assert_close_runs(cli.fit("cut", options, "runner.replicas=2 train.micro_batch_size=7"), whole)
 
 

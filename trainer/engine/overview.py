@@ -11,6 +11,7 @@ from trainer import __version__
 from trainer.data.source import Split
 from trainer.engine.events import Overview
 from trainer.engine.state import TrainState
+from trainer.optim.groups import is_frozen
 from trainer.processes import cores
 from trainer.runner.runner import Runner
 from trainer.tasks.losses import Loss
@@ -49,7 +50,7 @@ def _split(name: str, split: Split) -> str:
 def _model(state: TrainState) -> str:
     trained, frozen = _count_parameters(state.model)
     line = f"{state.config.model.component.name}, {trained:,} parameters"
-    return f"{line} and {frozen:,} frozen, in eval mode" if frozen else line
+    return f"{line} and {frozen:,} frozen{_eval_mode_remark(state.model)}" if frozen else line
 
 
 def _task(state: TrainState) -> str:
@@ -60,10 +61,14 @@ def _task(state: TrainState) -> str:
     if trained:
         parts.append(f"{_plural(trained, 'parameter')} of its own")
     if frozen:
-        parts.append(f"{_plural(frozen, 'frozen parameter')} in eval mode")
+        parts.append(_plural(frozen, "frozen parameter") + _eval_mode_remark(state.objective.task_tensors))
     if state.objective.traits.whole_batch:
         parts.append("computed over the whole step")
     return ", ".join(parts)
+
+
+def _eval_mode_remark(module: torch.nn.Module) -> str:
+    return ", in eval mode" if any(map(is_frozen, module.modules())) else ""
 
 
 def _count_parameters(module: torch.nn.Module) -> tuple[int, int]:

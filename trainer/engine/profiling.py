@@ -1,12 +1,16 @@
 """`train.profile=true`: where the time of a few steps goes."""
 
+import os
 from collections.abc import Callable
 
 import torch
 
 from trainer.engine.callbacks import Callback, Run
 
-_WARM_UP_STEPS, _PROFILED_STEPS, _SHOWN = 2, 5, 10
+_WARM_UP_STEPS = 2
+_PROFILED_STEPS = 5
+_SHOWN = 10
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
 class Profiler(Callback):
@@ -24,8 +28,7 @@ class Profiler(Callback):
 
     def after_step(self, run: Run) -> None:
         if run.step == self.first_step:
-            self.profile = torch.profiler.profile()
-            self.profile.start()
+            self.profile = _started_profile()
         elif run.step == self.first_step + _PROFILED_STEPS:
             self.on_end(run)
 
@@ -37,7 +40,18 @@ class Profiler(Callback):
         if steps := run.step - self.first_step:
             trace = run.dir / "profile.json"
             profile.export_chrome_trace(str(trace))
-            self.notice(f"Profile of {steps} steps; open {trace} in a trace viewer.\n{_costliest(profile, steps)}")
+            self.notice(f"Profile of {steps} steps. Its trace is the run's {trace.name}.\n{_costliest(profile, steps)}")
+
+
+def _started_profile() -> torch.profiler.profile:
+    """torch's profiler prints notes to itself, unless its level says otherwise when it first starts."""
+    is_level_chosen = _LOG_LEVEL in os.environ
+    os.environ.setdefault(_LOG_LEVEL, "6")
+    profile = torch.profiler.profile()
+    profile.start()
+    if not is_level_chosen:
+        del os.environ[_LOG_LEVEL]
+    return profile
 
 
 def _costliest(profile: torch.profiler.profile, steps: int) -> str:

@@ -47,6 +47,7 @@ class Stepper:
         self._no_loss = torch.zeros((), device=state.runner.device)
         self.scaler.scale(self._no_loss)  # it starts at its first call, and a replica may have no samples to make one
         self._save_requested = False
+        self._has_gathered = False  # from the other replicas, in the passes under way
         self._notes: list[tuple[str, Tensor | float, Count]] = []  # for the log: a name, a sum and a count
 
     @property
@@ -132,6 +133,7 @@ class Stepper:
         seed_everything(seed)
         phase.optimizer.zero_grad()
         self._notes.clear()
+        self._has_gathered = False
         batches = self.strategy.micro_batches(step, self.micro_batch_size)
         if len(batches) == 1 and self.group.size == 1:
             return self._single_pass(batches[0])
@@ -172,6 +174,7 @@ class Stepper:
         """For a loss that couples samples. Every replica computes all of it, from the outputs of the whole step."""
         passes = WholeBatchPasses(self.objective, self.strategy, batches, runs_twice=self._needs_micro_batches(step))
         output, batch = passes.forward(after_each=lambda part: self._note({}, part.size))
+        self._has_gathered = self.group.size > 1
 
         seed_everything(derive(self.state.config.seed, "loss", self.context.step))  # the same on every replica
         terms = self.objective.loss(output, batch)
@@ -197,6 +200,9 @@ class Stepper:
                 size = min(self.micro_batch_size or step.batch.size, step.batch.size)
                 if size <= 1 or not is_out_of_memory(error):
                     raise
+                if self._has_gathered:  # the others have gone on, and would never answer a second time
+                    error.add_note("This loss lets no replica redo a step. Give train.micro_batch_size a number.")
+                    raise
             self.state.progress.micro_batch_size = math.ceil(size / 2)
             snapshot.restore()
 
@@ -213,6 +219,7 @@ class Stepper:
         return counts
 
     def _count_over_replicas(self, own: Counter[str], step: Step) -> StepCounts:
+        self._has_gathered = self.group.size > 1
         return StepCounts(step.size, sum(self.group.all_gather_object(own), Counter()))
 
     def _needs_micro_batches(self, step: Step) -> bool:
