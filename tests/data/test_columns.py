@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,10 @@ def rng():
 
 def write(path="t.csv", **columns):
     write_csv(path, zip(*columns.values(), strict=True), list(columns))
+
+
+def pretend_terminal():
+    sys.stdout.isatty = lambda: True
 
 
 def read(name, cells):
@@ -220,6 +225,8 @@ def test_a_column_that_is_unlike_training_is_named(cli, rng):
     write("odd.csv", mass=usual["mass"] / 1000, price=usual["price"] * 100, region=["R1"] * 200)
     said = cli("predict run odd.csv out=p.csv").out
     assert all(part in said for part in ("mass runs", "price runs", "region has", "'R1'"))
+    on_screen = cli("predict run odd.csv", prepare=pretend_terminal)
+    assert "Those are the first rows" in on_screen.out and "mass runs" in on_screen.err
 
 
 @pytest.mark.parametrize("options", ["", "data.ignore=[customer_id]"])

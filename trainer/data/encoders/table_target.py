@@ -30,7 +30,7 @@ def as_target(column: Column, kind: TargetKind, is_alone: bool) -> Column:
     may_be_classes = is_alone and kind != "values"
     if column.is_label and may_be_classes:
         return replace(column, kind="category", reader=None, unit=None)
-    if column.reader in ("point", "comma", "either") or (column.kind == "boolean" and not is_alone):
+    if column.holds_numbers or (column.kind == "boolean" and not is_alone):
         return replace(column, kind="boolean" if column.kind == "boolean" else "number")
     if not may_be_classes:
         raise Refused(

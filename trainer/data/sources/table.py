@@ -24,7 +24,7 @@ from trainer.data.loading.order import Rows
 from trainer.data.loading.rows import checked_weights
 from trainer.data.readers import files
 from trainer.data.readers.table.cells import as_texts
-from trainer.data.readers.table.columns import NUMERIC, Column
+from trainer.data.readers.table.columns import NUMERIC, STORED, Column
 from trainer.data.readers.table.layout import name_key
 from trainer.data.readers.table.reading import TableKeys, survey_like
 from trainer.data.readers.table.row_digests import row_digests
@@ -36,7 +36,6 @@ from trainer.data.splitting import Holdout
 from trainer.errors import Refused, abridge
 from trainer.schema import Field, Schema
 
-_USABLE_KINDS = (*NUMERIC, "category", "text")
 _VALUES_AT_ONCE = 1 << 22  # in the vectors that are predicted together
 
 
@@ -121,18 +120,12 @@ class Table(TableKeys, Source):
         names_here = set(map(name_key, table.names))
         identifiers = [name for name in encoder.identifiers if name_key(name) in names_here]
         table.carried = list(dict.fromkeys(table.find(name, "keep") for name in (*identifiers, *request.keep)))
-        stride = max(1, _VALUES_AT_ONCE // encoder.vectorizer.width)
         novelty = table_checks.Novelty(encoder.vectorizer)
-        for store in stores_in_passing(survey_like(table, encoder.input_columns)):
-            vectors = Vectors(encoder.vectorizer, store)
-            novelty.add(vectors)
-            carried = {
-                name: as_texts(cells) if cells.type.num_fields else cells for name, cells in store.carried.items()
-            }
-            for start in range(0, len(store), stride):
-                inputs = torch.from_numpy(vectors(np.arange(start, min(start + stride, len(store)))))
-                beside = {name: cells[start : start + stride] for name, cells in carried.items()}
-                yield Inputs(Batch(inputs, None, len(inputs)), beside)
+        with suppress(GeneratorExit):  # a caller that wants only the first rows still hears of those
+            for store in stores_in_passing(survey_like(table, encoder.input_columns)):
+                vectors = Vectors(encoder.vectorizer, store)
+                novelty.add(vectors)
+                yield from _as_inputs(vectors)
         for remark in novelty.notices():
             request.notice(remark)
 
@@ -178,7 +171,7 @@ class Table(TableKeys, Source):
         if how == "group":
             unused.add(key)
         others = [column for column in selection.columns if column.name not in targets]
-        inputs = [column.name for column in others if column.kind in _USABLE_KINDS and column.name not in unused]
+        inputs = [column.name for column in others if column.kind in STORED and column.name not in unused]
         if not inputs:
             found = abridge(f"{column.name} ({column.kind})" for column in others) or "no other"
             raise Refused(f"There is no column to learn from: the table has {found}. data.types can change a kind.")
@@ -242,6 +235,16 @@ class Table(TableKeys, Source):
         )
 
 
+def _as_inputs(vectors: Vectors) -> Iterator[Inputs]:
+    """Every row of the store, some at a time, beside the cells that it carries."""
+    store, stride = vectors.store, max(1, _VALUES_AT_ONCE // vectors.vectorizer.width)
+    carried = {name: as_texts(cells) if cells.type.num_fields else cells for name, cells in store.carried.items()}
+    for start in range(0, len(store), stride):
+        inputs = torch.from_numpy(vectors(np.arange(start, min(start + stride, len(store)))))
+        beside = {name: cells[start : start + stride] for name, cells in carried.items()}
+        yield Inputs(Batch(inputs, None, len(inputs)), beside)
+
+
 def _weights_column(request: Request) -> str:
     return "" if request.config.weights in (None, "balanced") else str(request.config.weights)
 
@@ -268,7 +271,7 @@ def _as_split_key(column: Column, how: str) -> Column:
 
 
 def _as_weights(column: Column) -> Column:
-    if column.reader not in ("point", "comma", "either"):
+    if not column.holds_numbers:
         raise Refused(f"data.weights: {column.name} holds {column.kind} values, not numbers.")
     return replace(column, kind="number")
 

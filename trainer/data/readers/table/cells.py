@@ -3,11 +3,10 @@
 import datetime
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +15,9 @@ import pyarrow.compute as pc
 from trainer.data.readers.table import number_lists
 from trainer.data.readers.table.layout import Layout
 from trainer.data.readers.table.spellings import without_nulls
-from trainer.data.streams import Stream, pmap
 from trainer.errors import Refused
-from trainer.processes import cores
 
-T = TypeVar("T")
-U = TypeVar("U")
 CELLS_PER_BATCH = 500_000
-_MOST_THREADS = 4  # each holds some batches in memory
 
 
 class Cells(ABC):
@@ -81,21 +75,6 @@ class Lines(Cells):
 def as_batch(columns: Sequence[pa.Array]) -> pa.RecordBatch:
     """The columns have no names, so that batches from shards that spell them differently can be joined."""
     return pa.RecordBatch.from_arrays(columns, [""] * len(columns))
-
-
-def in_parallel(function: Callable[[T], U], items: Stream[T]) -> Iterator[U]:
-    """`map` on a few threads, unless there is only one item."""
-    with closing(items):
-        first = list(islice(items, 2))
-        threads = min(cores(), _MOST_THREADS) if len(first) > 1 else 0
-        yield from pmap(function, put_back(first, items), threads, ahead=threads)
-
-
-def put_back(first: list[T], rest: Iterator[T]) -> Iterator[T]:
-    """Like `chain`, but it empties `first` as it goes, which frees their memory."""
-    while first:
-        yield first.pop(0)
-    yield from rest
 
 
 def as_text(value: Any) -> str:

@@ -15,6 +15,7 @@ from trainer.errors import Refused
 
 Kind = Literal["number", "category", "boolean", "date", "list", "text", "identifier"]
 NUMERIC = ("number", "boolean", "date", "list")
+STORED = (*NUMERIC, "category", "text")  # the kinds that a model can learn from
 
 # These are matched against `_words_of` a column's name.
 _NAMED_LIKE_ID = re.compile(r"(^| )(id|uuid|guid|key)$|^(customer|client|user|patient|subject)( no| number)?$")
@@ -24,6 +25,7 @@ _NAMED_LIKE_DATE = re.compile(
 )
 _NAMED_LIKE_STEP = re.compile(r"\b(t|time|step|second|minute|hour|day|week|month|quarter|year|period|age|rank)s?$")
 _KEYS = {"point": "data.decimal=point or data.decimal=comma", "dmy": "data.dates=dmy or data.dates=mdy"}
+_NUMBER_READERS = ("point", "comma", "either")
 _YEAR = 365 * 86_400
 _UNIQUE = 0.9  # the share of distinct values past which a column only tells its rows apart
 _FEWEST_ROWS = 20  # to judge that by
@@ -40,6 +42,11 @@ class Column:
     unit: str | None = None  # that its numbers are converted to
     width: int = 1  # numbers in each cell: the length of the longest list
     is_label: bool = False  # it reads as numbers, but is written like names: with leading zeros, or as `36 months`
+
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether its cells read as numbers, even if it is taken for an identifier or a category."""
+        return self.reader in _NUMBER_READERS
 
     @property
     def habit(self) -> str | None:
@@ -82,6 +89,10 @@ def infer(
     ]
 
 
+def of_kinds(columns: Sequence[Column], kinds: Collection[str]) -> list[Column]:
+    return [column for column in columns if column.kind in kinds]
+
+
 def is_named_like_id(name: str) -> bool:
     return bool(_NAMED_LIKE_ID.search(_words_of(name)))
 
@@ -118,7 +129,7 @@ def _survey_for(name: str, known: Column | None, role: str | None, options: Form
         readers = [reader for reader in readers if reader not in DIGIT_DATES]
     if not known and not re.search(r"date\b", words):  # five digits say too little for a name such as `time`
         readers = [reader for reader in readers if reader != "serial"]
-    for chosen, choices in ((options.decimal, ("point", "comma", "either")), (options.dates, ("dmy", "mdy"))):
+    for chosen, choices in ((options.decimal, _NUMBER_READERS), (options.dates, ("dmy", "mdy"))):
         readers = [reader for reader in readers if not chosen or reader not in choices or reader == chosen]
     survey = Survey({reader: Reading() for reader in readers}, keeps_readers=bool(known))
     survey.counts_all = bool(_NAMED_LIKE_ID.search(words) or _NAMED_LIKE_ROW.search(words))

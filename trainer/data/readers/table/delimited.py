@@ -14,8 +14,9 @@ import pyarrow.csv
 
 from trainer.data.readers import decoding
 from trainer.data.readers.files import TABLE_SUFFIXES
-from trainer.data.readers.table.cells import Cells, Lines, in_parallel
+from trainer.data.readers.table.cells import Cells, Lines
 from trainer.data.readers.table.layout import SAMPLE_ROWS, Format, find_layout, find_separator, name_key
+from trainer.data.readers.table.parallel import in_parallel
 from trainer.data.streams import Stream
 from trainer.errors import Refused
 

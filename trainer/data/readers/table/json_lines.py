@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from trainer.data.readers import decoding
-from trainer.data.readers.table.cells import Lines, as_batch, as_cell, as_text, in_parallel, is_fraction
+from trainer.data.readers.table.cells import Lines, as_batch, as_cell, as_text, is_fraction
 from trainer.data.readers.table.layout import Format, Layout, name_key
+from trainer.data.readers.table.parallel import in_parallel
 from trainer.data.streams import Stream
 from trainer.errors import Refused
 

@@ -63,12 +63,12 @@ class Listing:
         chunks = self.table.chunks([name])
         return [cell for (cells,) in chunks for cell in as_texts(cells).to_pylist()]
 
-    def _labels(self, name: str) -> tuple[np.ndarray, Any]:
+    def _labels(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The label of each row, and which rows have one."""
         (column,) = infer(self.table, [name], {})
-        if column.reader in ("point", "comma", "either"):
+        if column.holds_numbers:
             pieces = self.table.pieces([name], [name] if column.reader == "point" else [])
-            values = np.concatenate([piece.values(name, column.reader) for piece in pieces])
+            values = np.concatenate([piece.values(name, str(column.reader)) for piece in pieces])
             return values, ~np.isnan(values)
         chunks = (piece.distinct[name] for piece in self.table.pieces([name]))
         values = np.concatenate([np.array(chunk.text().to_pylist())[chunk.places] for chunk in chunks])

@@ -8,8 +8,9 @@ from itertools import islice
 import pyarrow as pa
 
 from trainer.data.readers.table import plain_numbers
-from trainer.data.readers.table.cells import in_parallel, put_back, trimmed
+from trainer.data.readers.table.cells import trimmed
 from trainer.data.readers.table.distinct import Distinct
+from trainer.data.readers.table.parallel import in_parallel, put_back
 from trainer.data.readers.table.plain_numbers import PlainNumbers
 from trainer.data.readers.table.spellings import Missing, Values
 from trainer.data.streams import Stream
