@@ -41,7 +41,7 @@ def shortened(words):
     return [re.sub(r"^(sweep.trials)=.*", r"\1=2", word) for word in words if "epochs=" not in word] + ["train.steps=3"]
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_page_can_be_followed(cli, page):
     write_readers_files()
     for language, code in blocks(page):

@@ -227,6 +227,7 @@ def test_layers_and_replacement(cli):
     assert composed("config=mnist", "data=arrays").data.batch_size == 128
     assert composed("config=mnist", "~optim.betas").optim.component.args == {"lr": 0.01}
     assert "optim=sgd dropped optim.lr (blobs.yaml, line 12)" in cli("check config=blobs.yaml optim=sgd").out
+    assert compose([overrides.parse(word) for word in ("config=blobs.yaml", "optim=sgd", "optim.lr=1")]).notices == []
 
 
 @pytest.mark.parametrize("name", ["a,b.npz", "[1] (x)=y.npz", "données *.npz", "${HOME}.npz", "it's \\${x}.npz"])

@@ -41,6 +41,7 @@ def compose(overrides: Sequence[Override], start: Draft | None = None, project: 
     chosen = [choice for choice in choices if choice.value is not None or choice.key in expansion.matched]
     composer.override([override for override in overrides if override not in chosen])
     composer.take_hydras_folder()
+    draft.note_dropped_keys()
     draft.notices += own_keys.notices(draft.values, draft.own_keys)
     return draft
 

@@ -29,6 +29,7 @@ class Draft:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    dropped: list[tuple[str, dict[str, str]]] = field(default_factory=list)  # a cause, and where each key was set
     own_keys: list[str] = field(default_factory=list)  # unknown top-level keys that a file or a + gave
     choices: dict[str, Any] = field(default_factory=dict)  # the option of each group
     project: Project = field(default_factory=Project)
@@ -81,10 +82,16 @@ class Draft:
         # What the old option itself set is not worth a notice.
         options = tuple(f"packaged {slot}/" for slot in DEFAULT_OPTIONS)
         given = [key for key in arguments if not self.origins.get(key, "").startswith(options)]
-        if dropped := [located(key, self.origins) for key in given]:
-            self.notices.append(f"{cause} dropped {'; '.join(dropped)}.")
+        self.dropped.append((cause, {key: located(key, self.origins) for key in given}))
         for name in names:
             self.delete((*keys, name))
+
+    def note_dropped_keys(self) -> None:
+        """Add a notice for the arguments that went with their class, unless a later layer has set them again."""
+        for cause, places in self.dropped:
+            if lost := [place for key, place in places.items() if not self.has(tuple(key.split(".")))]:
+                self.notices.append(f"{cause} dropped {'; '.join(lost)}.")
+        self.dropped.clear()
 
     def resolved(self, may_lack_variables: bool = False) -> dict[str, Any]:
         """The values with every `${...}` filled in, less the user's own keys, which have then done their work."""
