@@ -82,7 +82,7 @@ def ends_clearly(cli, *arguments):
 
 def spelt(value):
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{spelt(each)}" for key, each in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{spelt(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(spelt, value))}]"
     return value.replace("\0", "") if isinstance(value, str) else json.dumps(value).lower().replace("infinity", "inf")
@@ -105,7 +105,7 @@ def test_odd_config_files(cli, files, change):
         section, _, setting = key.partition(".")
         config[section] = {setting: value} if setting else value
     Path("odd.yaml").write_text(yaml.safe_dump(config))
-    kept = [each for each in overrides if each.partition("=")[0] not in values]
+    kept = [word for word in overrides if word.partition("=")[0] not in values]
     ends_clearly(cli, "fit config=odd.yaml train.stop_at=2", kept)
 
 
@@ -178,9 +178,9 @@ def tables(draw):
     rows = draw(st.lists(row, max_size=6)) * draw(st.sampled_from([1, 8]))
     rows += draw(st.lists(st.lists(st.one_of(*CELLS.values()), max_size=5), max_size=1))
     if (separator := draw(st.sampled_from([",", ",", ";", "\t", " ", None]))) is None:
-        return "".join(json.dumps(dict(zip(names, each, strict=False))) + "\n" for each in rows), "jsonl"
+        return "".join(json.dumps(dict(zip(names, row, strict=False))) + "\n" for row in rows), "jsonl"
     quote = draw(st.sampled_from([str, lambda cell: '"' + cell.replace('"', '""') + '"']))
-    return "".join(separator.join(map(quote, each)) + "\n" for each in [names, *rows]), "csv"
+    return "".join(separator.join(map(quote, row)) + "\n" for row in [names, *rows]), "csv"
 
 
 @in_one_folder

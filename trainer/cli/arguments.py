@@ -1,9 +1,7 @@
 """What follows the verb: paths, then `key=value` overrides."""
 
-import gc
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -85,18 +83,3 @@ class Arguments:
             raise Refused(f"`trainer {self.verb}` needs a config, as in config=mnist. `trainer list` shows the others.")
         draft = compose(self.overrides, project=project)
         return validate(draft.resolved(), draft.origins), draft.notices
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Make the first import of torch, inside this block, cheaper."""
-    # Its threads spin while they wait for each other, by default for so long that a busy core slows a run badly.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # It makes a great many lasting objects as it loads, which the collector need not visit, then or later.
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -1,6 +1,7 @@
 """`trainer check`."""
 
-from trainer.cli.arguments import Arguments, importing
+from trainer.cli.arguments import Arguments
+from trainer.cli.importing import importing
 from trainer.config.saved import to_yaml
 from trainer.report.terminal import Terminal
 from trainer.report.text import plain, table

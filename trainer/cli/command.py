@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from trainer import urls
+from trainer.cli.importing import importing
 from trainer.cli.verbs import VERBS
 from trainer.errors import NotUploaded, Refused, TrainerError, explain, suggest
 from trainer.processes import exit_now
@@ -50,9 +51,10 @@ def _run_verb(name: str, *words: str) -> int:
     if name not in VERBS:
         hint = f"Did you mean `trainer fit {name}`?" if "=" in name else suggest(_SYNONYMS.get(name, name), VERBS)
         raise Refused(f"There is no command {name!r}. {hint}")
-    from trainer.cli.arguments import Arguments
+    with importing():
+        from trainer.cli.arguments import Arguments
 
-    run_verb = getattr(import_module(f"trainer.cli.{VERBS[name].module}"), f"run_{name}")
+        run_verb = getattr(import_module(f"trainer.cli.{VERBS[name].module}"), f"run_{name}")
     arguments = Arguments.parse(name, words)
     if name in ("fit", "resume", "sweep"):  # these upload to a URL as they go, and not at the end
         return run_verb(arguments)

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from trainer.cli.arguments import Arguments, importing
+from trainer.cli.arguments import Arguments
+from trainer.cli.importing import importing
 from trainer.cli.saved_run import SETTABLE
 from trainer.cli.verbs import VERBS, named_keys
 from trainer.config import overrides

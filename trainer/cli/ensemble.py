@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from trainer import disk
-from trainer.cli.arguments import Arguments, importing
+from trainer.cli.arguments import Arguments
+from trainer.cli.importing import importing
 from trainer.errors import Refused, abridge
 from trainer.report.terminal import Terminal, metrics_table
 from trainer.report.text import plain, rows_table, short

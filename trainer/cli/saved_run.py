@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer import urls
-from trainer.cli.arguments import Arguments, importing
+from trainer.cli.arguments import Arguments
+from trainer.cli.importing import importing
 from trainer.config.fields import Trait, keys_with
 from trainer.config.overrides import Override
 from trainer.config.settings import Config

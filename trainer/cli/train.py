@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainer.cli import submit
-from trainer.cli.arguments import Arguments, importing
+from trainer.cli.arguments import Arguments
+from trainer.cli.importing import importing
 from trainer.config.project import Project
 from trainer.config.settings import Config
 from trainer.errors import Refused
