@@ -1,18 +1,19 @@
-"""Default settings that depend on the data: one rule for each kind, scaled by its size and nothing else.
+"""Default settings that depend on the data: one rule for each kind.
 
 A config names its `recipe`. The rule then fills the keys that the user left alone, and the run records the numbers.
 """
 
 from dataclasses import replace
 
-from trainer.config.saved import is_packaged, with_values
+from trainer.config.saved import with_values
 from trainer.config.settings import Config
 from trainer.data.source import Data
 from trainer.engine.recipes.images import images, pretrained
+from trainer.engine.recipes.origins import left_to_us
 from trainer.engine.recipes.series import series
 from trainer.engine.recipes.sizes import Values
 from trainer.engine.recipes.table import table
-from trainer.engine.recipes.text import chat, is_left_to_us, text
+from trainer.engine.recipes.text import chat, text
 
 _RULES = {rule.__name__: rule for rule in (table, images, series, pretrained, text, chat)}
 
@@ -32,14 +33,3 @@ def apply_recipe(config: Config, data: Data) -> tuple[Config, Values]:
     }
     values = left_to_us(config, values)
     return with_values(replace(config, recipe=None), values), values
-
-
-def left_to_us(config: Config, values: Values) -> Values:
-    """Those of the values whose keys the user did not set. Setting the epochs or the steps counts for both."""
-
-    def is_left(key: str) -> bool:
-        if key.endswith("._target_"):
-            return is_left_to_us(config, key)
-        return is_packaged(config, key)
-
-    return {key: value for key, value in values.items() if is_left(key)}

@@ -5,8 +5,8 @@ import math
 from trainer.config.settings import Config
 from trainer.data.source import Data
 from trainer.engine.blending import why_no_blend
+from trainer.engine.recipes.origins import is_left_to_us
 from trainer.engine.recipes.sizes import Values, epochs_to_see, power_of_two
-from trainer.engine.recipes.text import is_left_to_us
 from trainer.engine.setup import warm_start
 
 _FEWEST_ROWS, _MOST_ROWS = 200, 20_000

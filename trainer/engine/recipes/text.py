@@ -8,16 +8,11 @@ from trainer.config.settings import Config
 from trainer.data.encoders.terms import TermEncoder
 from trainer.data.source import Data
 from trainer.data.sources.chat import ChatSplit
+from trainer.engine.recipes.origins import is_left_to_us
 from trainer.engine.recipes.sizes import Values
 
 # On a CPU, larger passes are no faster, and their activations are most of the memory.
 _TOKENS_PER_PASS_ON_CPU, _TOKENS_PER_PASS = 512, 4096
-
-
-def is_left_to_us(config: Config, *keys: str) -> bool:
-    """Whether the user set none of these keys, nor any under them, and chose no option such as `optim=adam` for one."""
-    origins = (origin for key, origin in config.origins.items() if key in keys or key.partition(".")[0] in keys)
-    return all(origin.startswith("packaged ") and "/" not in origin for origin in origins)
 
 
 def text(data: Data, samples: int, config: Config) -> Values:

@@ -15,7 +15,7 @@ from trainer.data.encoders.terms import TermEncoder
 from trainer.data.loading.streamed import unaware_of_ranks
 from trainer.data.source import Data, Request, Source
 from trainer.engine.events import Observer
-from trainer.engine.recipes.text import is_left_to_us
+from trainer.engine.recipes.origins import is_left_to_us
 from trainer.engine.setup import warm_start
 from trainer.tasks.auto import ignored_label, wanted_target
 

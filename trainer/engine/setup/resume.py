@@ -14,7 +14,7 @@ from trainer.config.secret import named_values
 from trainer.config.settings import Config, ScheduleConfig, has_trait
 from trainer.data.encoders.encoder import Encoder
 from trainer.data.source import Data
-from trainer.engine.recipes.rules import left_to_us
+from trainer.engine.recipes.origins import left_to_us
 from trainer.engine.setup.prepare import wants_range_test
 from trainer.engine.state import TrainState
 from trainer.errors import Refused
