@@ -97,12 +97,8 @@ def _obstacles_to_ddp(config: Config, objective: Objective, dry_run: DryRun, cal
 
 
 def _obstacles_to_fsdp(config: Config, objective: Objective, dry_run: DryRun, calls: CallPattern) -> Iterator[str]:
-    from torch.distributed.fsdp import FSDPModule
-
     parameters = NamedParameters(objective.model, objective.task_tensors)
     trained = [parameter for parameter in parameters.names if parameter.requires_grad]
-    if not all(hasattr(FSDPModule, name) for name in ("reset_iter_state", "set_reduce_scatter_unused_params")):
-        yield f"it needs a newer torch than {torch.__version__}, such as 2.13"
     if config.train.micro_batch_size == "auto":
         yield _HALVES_ALONE
     if objective.traits.whole_batch and objective.traits.output_axes is not None:
