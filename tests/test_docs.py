@@ -58,13 +58,18 @@ def test_the_page_can_be_followed(cli, page):
             assert language in ("bash", "text"), "a yaml block needs a file's name, and a command that uses it"
 
 
+def anchors(page):
+    """The headings as GitHub spells them in a link."""
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
-            headings = target.read_text().replace("'", "") if heading else ""  # an anchor drops apostrophes
-            assert not heading or re.search(rf"^#+ {heading.replace('-', '.')}$", headings, re.M | re.I)
+            assert not heading or heading in anchors(target), (page, file, heading)
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
 
 

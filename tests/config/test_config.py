@@ -261,7 +261,7 @@ def test_check_prints_config_schema_and_layers_and_writes_no_run(cli):
     out = cli("check config=mnist").out
     assert yaml.safe_load(out[out.index("data:") :].partition("\n\n")[0])["model"]["channels"] == [16, 32, 64]
     assert "channel=1, height=28, width=28" in out
-    assert ["blocks.0", "Conv2d", "float32", "[5,", "16,", "28,", "28]", "144"] in map(str.split, out.splitlines())
+    assert ["blocks.0", "Conv2d", "float32", "[5,", "16,", "14,", "14]", "400"] in map(str.split, out.splitlines())
     assert not Path("runs").exists()
 
 

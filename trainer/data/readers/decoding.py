@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-import charset_normalizer
-
 from trainer.errors import Refused
 
 _SAMPLE_BYTES = 1 << 20
@@ -45,6 +43,8 @@ def open_utf8(path: Path, encoding: str) -> Iterator[BinaryIO]:
 
 def _detect(file: BinaryIO, path: Path) -> str:
     """The encoding of a sample: the first part of the file that is more than ASCII, up to the end of a line."""
+    import charset_normalizer  # here, since every run imports this module and few read text
+
     sample = next((piece for piece in iter(lambda: file.read(1 << 16), b"") if not piece.isascii()), b"")
     if sample:
         sample = sample[:4096] if b"\0" in sample else sample + file.read(_SAMPLE_BYTES) + file.readline()
