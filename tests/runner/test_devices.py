@@ -189,7 +189,9 @@ def waits_in_a_step(cli, work, count, **settings):
     return sorted(place for place, extra in stalls.items() if extra >= 6 and not place.startswith("tensor_files.py"))
 
 
-@pytest.mark.parametrize(("kind", "count"), [(images, 2), (series, 1), (table, 1), (text, 1), (documents, 1)])
+@pytest.mark.parametrize(
+    ("kind", "count"), [(images, 2), (series, 1), (table, 1), (text, 1), (documents, 1), (chat, 1)]
+)
 def test_the_host_never_waits_for_the_gpu_within_a_step(cli, kind, count):
     assert waits_in_a_step(cli, kind()[0] + " runner.strategy=ddp", count) == []
 

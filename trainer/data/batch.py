@@ -46,6 +46,7 @@ class Batch:
     size: int
     weight: Tensor | None = None  # of each sample in the loss; only in the training split, and with `data.weights`
     error_scales: Tensor | None = None  # series: [samples, targets, 2], what MASE and `mse` divide an error by
+    on_host: "Batch | None" = None  # what it was copied to a device from, which can be read without waiting for that
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """The batch with `change` applied to each of its tensors."""

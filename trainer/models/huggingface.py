@@ -129,6 +129,7 @@ class _LanguageBackbone(_TextBackbone):
     def forward(
         self, tokens: Tensor, mask: Tensor | None, labels: Tensor | None, token_loss: TokenLoss | None
     ) -> Tensor:
+        """With `token_loss`, `mask` and `labels` may be on the host, which spares it waiting for the device."""
         if labels is None or token_loss is None:
             return self.model(**self._padded_arguments(tokens, mask, labels)).logits[..., : self.vocab_size]
         if mask is not None:
@@ -138,7 +139,8 @@ class _LanguageBackbone(_TextBackbone):
             labels = labels[mask][None]
         else:
             arguments = self._padded_arguments(tokens, mask, labels)
-        labelled = labels != IGNORED
+        labelled = tuple(packing.beside(tokens, indices) for indices in (labels != IGNORED).nonzero(as_tuple=True))
+        labels = packing.beside(tokens, labels)
 
         def loss_within_vocabulary(logits: Tensor, wanted: Tensor) -> Tensor:
             return token_loss(logits[:, : self.vocab_size], wanted)
@@ -162,7 +164,8 @@ class _LanguageBackbone(_TextBackbone):
             return arguments  # padding comes last, so a causal model never sees it
         if labels is None:
             raise Refused("An encoder-decoder model gives scores only beside an answer. Generate one instead.")
-        decoder_tokens = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        decoder_tokens = self.model.prepare_decoder_input_ids_from_labels(labels=packing.beside(tokens, labels))
+        mask = None if mask is None else packing.beside(tokens, mask)
         return arguments | {"attention_mask": mask, "decoder_input_ids": decoder_tokens}
 
 

@@ -45,18 +45,23 @@ def fits_attention_window(model: Any, length: int) -> bool:
 
 
 def packed_arguments(model: Any, tokens: Tensor, mask: Tensor) -> dict[str, Any]:
-    """The model's keyword arguments for the tokens where `mask` is true, laid end to end."""
+    """The model's keyword arguments for the real tokens, laid end to end. `mask` may be on the host."""
     # RoBERTa and its kin count positions from after their padding token.
     padding_token = getattr(getattr(model, "embeddings", None), "padding_idx", None)
     first_position = 0 if padding_token is None else padding_token + 1
-    samples, positions = mask.nonzero(as_tuple=True)
+    samples, positions = (beside(tokens, indices) for indices in mask.nonzero(as_tuple=True))
     return {
         "input_ids": tokens[samples, positions][None],
         "position_ids": positions[None] + first_position,
         # A mask of four dimensions is handed on as it is, which spares the model building one of the row's square.
-        "attention_mask": mask.new_ones(1, 1, 1, 1),
+        "attention_mask": tokens.new_ones(1, 1, 1, 1, dtype=torch.bool),
         "packed_blocks": _blocks(samples, mask.sum(1).tolist()),
     }
+
+
+def beside(tokens: Tensor, tensor: Tensor) -> Tensor:
+    """The tensor on the tokens' device. The host does not wait for a copy to a GPU."""
+    return tensor.to(tokens.device, non_blocking=tokens.is_cuda)
 
 
 def _blocks(samples: Tensor, lengths: list[int]) -> list[_Block]:

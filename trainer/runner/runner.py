@@ -66,7 +66,7 @@ class Runner:
         return self.group.gather(share)
 
     def place(self, batch: Batch) -> Batch:
-        return batch if self.device.type == "cpu" else batch.map(self._to_device)
+        return batch if self.device.type == "cpu" else replace(batch.map(self._to_device), on_host=batch)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.half_type) if self.half_type else nullcontext()

@@ -81,8 +81,9 @@ class ChunkedLanguageModel(LanguageModel):
             watch(logits, labels)
             return nn.functional.cross_entropy(logits, labels, reduction="sum")
 
-        tokens, mask = batch.input if isinstance(batch.input, Padded) else (batch.input, None)
-        return model(tokens, mask, batch.target, token_loss), (batch.target != IGNORED).sum()
+        host = batch.on_host or batch  # the mask and the labels decide the shapes, which the host has to know
+        tokens, mask = (batch.input.values, host.input.mask) if isinstance(batch.input, Padded) else (batch.input, None)
+        return model(tokens, mask, host.target, token_loss), (host.target != IGNORED).sum()
 
 
 def suited_to(model: nn.Module, task: Task, config: TaskConfig) -> Task:

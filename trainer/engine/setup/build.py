@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from torch import nn
+
 from trainer.config.component import located
 from trainer.config.settings import Config
 from trainer.data.loading.streamed import unaware_of_ranks
@@ -19,7 +21,7 @@ from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.profiling import Profiler
 from trainer.engine.progress import Progress
 from trainer.engine.setup import fine_tuning, warm_start
-from trainer.engine.setup.build_objective import build_and_try
+from trainer.engine.setup.build_and_try import build_and_try
 from trainer.engine.setup.distribute import distribute
 from trainer.engine.setup.monitor import monitor_direction
 from trainer.engine.shortcuts.frozen_features import use_frozen_features
@@ -76,14 +78,7 @@ def build(
         splits = loader.validation_splits
         higher_is_better = monitor_direction(monitor, config.train.monitor_mode, where, task, dry_run, splits)
         parameters = NamedParameters(model, objective.task_tensors)
-        seed_everything(derive(config.seed, "callbacks"))
-        callbacks = build_callbacks(config.callbacks)
-        if config.train.profile and group.is_leader:
-            callbacks["train.profile"] = Profiler(length.steps, observer.notice)
-        if isinstance(model, Blend):
-            callbacks["model=blend"] = Blending(model, config, loader, length)
-        if count := config.train.show_generations:
-            callbacks["train.show_generations"] = ShowGenerations(count, loader, observer.notice)
+        callbacks = _build_callbacks(config, model, loader, length, observer.notice)
         state = TrainState(
             config=config,
             runner=runner,
@@ -99,7 +94,7 @@ def build(
             parameters=parameters,
             phases=_build_phases(config, parameters, length, higher_is_better, objective.traits),
             average=WeightAverage(model, config.train.ema) if config.train.ema else None,
-            callbacks=Callbacks(callbacks),
+            callbacks=callbacks,
             progress=Progress(),
             means=RunningMeans(group),
             unsaved_base=unsaved_base,
@@ -113,6 +108,21 @@ def _settling_kernels(config: Config, runner: Runner, notice: Callable[[str], No
     """A CPU's kernels repeat exactly as they are."""
     wanted = config.runner.deterministic
     return settling_determinism(wanted is True, notice) if wanted and runner.device.type == "cuda" else nullcontext()
+
+
+def _build_callbacks(
+    config: Config, model: nn.Module, loader: Loader, length: Length, notice: Callable[[str], None]
+) -> Callbacks:
+    """The user's, and then those of ours that the config calls for."""
+    seed_everything(derive(config.seed, "callbacks"))
+    callbacks = build_callbacks(config.callbacks)
+    if config.train.profile and loader.runner.group.is_leader:
+        callbacks["train.profile"] = Profiler(length.steps, notice)
+    if isinstance(model, Blend):
+        callbacks["model=blend"] = Blending(model, config, loader, length)
+    if count := config.train.show_generations:
+        callbacks["train.show_generations"] = ShowGenerations(count, loader, notice)
+    return Callbacks(callbacks)
 
 
 def _build_phases(

@@ -39,7 +39,7 @@ class Strategy:
 
     def micro_batches(self, step: Step, size: int | None) -> list[Batch]:
         """This replica's passes in the step, on its device."""
-        return self.runner.place(step.batch).split(size)
+        return [self.runner.place(batch) for batch in step.batch.split(size)]
 
     def passing(self, batch: Batch, is_last: bool) -> AbstractContextManager[Any]:
         """Wraps the forward and backward pass of one micro-batch."""
