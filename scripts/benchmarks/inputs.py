@@ -96,7 +96,7 @@ def book(path, scale):
 
 def series(path, scale):
     rows = round(2e6 * scale)
-    minutes = (np.datetime64("2020-01-01", "m") + np.arange(rows)).astype("datetime64[s]")
+    minutes = (np.datetime64("2020-01-01", "m") + np.arange(rows).astype("timedelta64[m]")).astype("datetime64[s]")
     pa.csv.write_csv(pa.table({"when": minutes} | numbers(rows, 7)), path)
 
 

@@ -172,7 +172,7 @@ def test_thousands_of_categories_are_learnt_without_a_row_seeing_its_own_target(
 
 def test_codes_units_and_whole_number_dates_are_learnt_and_read_again_as_a_spreadsheet_saves_them(cli, rng):
     codes, area = rng.integers(0, 30, 600) * 317, rng.integers(400, 4000, 600)
-    days = np.datetime64("2021-01-01") + rng.integers(0, 1500, 600)
+    days = np.datetime64("2021-01-01") + rng.integers(0, 1500, 600).astype("timedelta64[D]")
     y = codes % 7 / 2 + area / 1000 + 2 * ~np.is_busday(days)
     write(
         zip=[f"{n:05}" for n in codes],

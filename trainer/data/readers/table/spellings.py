@@ -208,7 +208,9 @@ def _midnight(year: Values, month: Values, day: Values, valid: NDArray[np.bool_]
     """The second at which each day begins; NaN where it is not `valid`, or the calendar has no such day."""
     valid = valid & (month >= 1) & (month <= 12) & (day >= 1)
     months = np.where(valid, (year - 1970) * 12 + month - 1, 0).astype("datetime64[M]")
-    first, following = (start.astype("datetime64[D]").astype(float) for start in (months, months + 1))
+    first, following = (
+        start.astype("datetime64[D]").astype(float) for start in (months, months + np.timedelta64(1, "M"))
+    )
     return np.where(valid & (first + day <= following), (first + day - 1) * 86400, np.nan)
 
 
