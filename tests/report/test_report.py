@@ -102,7 +102,7 @@ def test_tensorboard(cli):
 
     run, expected = logged_across_a_resume(cli, "tensorboard")
     events = EventAccumulator("run/tensorboard").Reload()
-    assert [(each.step, each.value) for each in events.Scalars("train/loss")] == list(expected.items())
+    assert [(event.step, event.value) for event in events.Scalars("train/loss")] == list(expected.items())
     assert events.Scalars("test/accuracy")[0].value == pytest.approx(run.metrics["test/accuracy"])
 
 
@@ -113,7 +113,7 @@ def test_mlflow(cli):
     client = mlflow.MlflowClient(f"sqlite:///{os.path.abspath('mlflow.db')}")
     (logged,) = client.search_runs([client.get_experiment_by_name("blobs").experiment_id])
     history = client.get_metric_history(logged.info.run_id, "train/loss")
-    assert sorted((each.step, each.value) for each in history) == list(expected.items())
+    assert sorted((metric.step, metric.value) for metric in history) == list(expected.items())
     assert (logged.info.status, logged.data.params["optim.lr"]) == ("FINISHED", "0.01")
 
 

@@ -33,7 +33,8 @@ def originals(trained: Predictor, data: Data, split: str, places: Sequence[int])
         paths = files.split_paths(request.config)
         return _table_rows(source, paths.get(split, paths["train"]), rows, trained.encoder, request)
     paths = source.split_paths(request)
-    found = source.find(paths.get(split, paths["train"]), request)
+    own_paths = paths.get(split, paths["train"])
+    found = source.with_column(getattr(trained.encoder, "column", None), own_paths).find(own_paths, request)
     items = [found.items[row] for row in rows]
     if not isinstance(source, Documents):
         return pa.table({"path": items})

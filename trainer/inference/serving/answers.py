@@ -2,13 +2,8 @@
 
 import codecs
 import json
-import time
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
-from typing import Any, TypeVar
-
-import torch
+from typing import Any
 
 from trainer.data.encoders.images import ImageEncoder
 from trainer.data.encoders.series import SeriesEncoder
@@ -20,13 +15,12 @@ from trainer.errors import Refused
 from trainer.inference.generation import generates
 from trainer.inference.json_rows import as_json
 from trainer.inference.predictor import Predictor
-from trainer.inference.serving.batching import Answer, Body
+from trainer.inference.serving.batching import Answer, Body, Stage
 from trainer.inference.serving.handlers import (
     ArrayHandler,
     DocumentHandler,
     Handler,
     ImageHandler,
-    Job,
     Rows,
     Samples,
     SeriesHandler,
@@ -34,11 +28,7 @@ from trainer.inference.serving.handlers import (
 )
 from trainer.inference.serving.limits import BadRequest, Limits
 from trainer.inference.serving.prompts import PromptHandler
-from trainer.processes import cores
 
-T = TypeVar("T")
-
-_QUICK_SECONDS = 0.002
 # What clients send unasked, whatever the body is.
 _VAGUE_TYPES = ("", "application/x-www-form-urlencoded", "application/octet-stream", "text/plain")
 
@@ -47,7 +37,6 @@ class Answerer:
     def __init__(self, trained: Predictor, limits: Limits) -> None:
         self.trained, self.limits = trained, limits
         self.handler = _handler_for(trained, limits)
-        self.cores_but_one = max(1, cores() - 1)
 
     def describe(self) -> dict[str, Any]:
         target = self.trained.schema.target
@@ -59,43 +48,46 @@ class Answerer:
             "limits": asdict(self.limits),
         }
 
-    def read(self, bodies: list[Body]) -> list[Samples | Job | Exception]:
-        """What each body asks of the model, which is not called here."""
-        return [_or_error(partial(self._read, body)) for body in bodies]
+    def stages(self) -> list[Stage]:
+        """torch lets go of the GIL, so the next images can be decoded while the model works on those before."""
+        if self.handler.reads_ahead:
+            return [self._read_all, self._answer_all]
+        return [lambda bodies: self._answer_all(self._read_all(bodies))]
 
-    def answer(self, requests: list[Samples | Job]) -> list[Answer]:
-        began = time.perf_counter()
+    def _read_all(self, bodies: list[Body]) -> list[Samples | Rows | Exception]:
+        requests: list[Samples | Rows | Exception] = []
+        for body in bodies:
+            try:
+                requests.append(self._read(body))
+            except Exception as error:
+                requests.append(error)
+        return requests
+
+    def _answer_all(self, requests: list[Samples | Rows | Exception]) -> list[Answer]:
         answers: dict[int, Answer] = {}
         sharing: dict[int, Samples] = {}
         for index, request in enumerate(requests):
-            if not isinstance(request, Samples):
-                rows = _or_error(request)
-                answers[index] = rows if isinstance(rows, Exception) else _as_json(rows)
+            if isinstance(request, Exception):
+                answers[index] = request
+            elif not isinstance(request, Samples):
+                answers[index] = _as_json(request)
             elif request.can_share_batch:
                 sharing[index] = request
             else:
                 answers |= self._predict({index: request})
         if sharing:
             answers |= self._predict(sharing)
-        self._share_cores((time.perf_counter() - began) / len(requests))
         return [answers[index] for index in range(len(requests))]
 
-    def _share_cores(self, seconds_per_request: float) -> None:
-        """A quick model leaves a core to the network and the reader, or its threads would wait for each other."""
-        threads = self.trained.runner.choices.threads
-        if seconds_per_request < _QUICK_SECONDS:
-            threads = min(threads, self.cores_but_one)
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
-
-    def _read(self, body: Body) -> Samples | Job:
+    def _read(self, body: Body) -> Samples | Rows:
+        """Samples for the model or, for a file or a series, the finished answer."""
         if not body.content:
             raise BadRequest("The body is empty. Send a JSON list of rows, or a file.", 400)
         if body.media_type.startswith("multipart/"):
             raise BadRequest("Send the file itself as the body, as `curl --data-binary @FILE` does.", 415)
         if (rows := _json_rows(body)) is not None:
             self.limits.check_rows(len(rows))
-            return self.handler.read(rows) if rows else list
+            return self.handler.read(rows) if rows else []
         return self.handler.read_file(body)
 
     def _predict(self, requests: dict[int, Samples]) -> dict[int, Answer]:
@@ -109,13 +101,6 @@ class Answerer:
                 return dict.fromkeys(requests, error)
         items = list(requests.items())
         return self._predict(dict(items[: len(items) // 2])) | self._predict(dict(items[len(items) // 2 :]))
-
-
-def _or_error(call: Callable[[], T]) -> T | Exception:
-    try:
-        return call()
-    except Exception as error:
-        return error
 
 
 def _handler_for(trained: Predictor, limits: Limits) -> Handler:

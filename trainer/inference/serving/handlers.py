@@ -2,9 +2,8 @@
 
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -22,7 +21,6 @@ from trainer.inference.serving.batching import Body
 from trainer.inference.serving.limits import BadRequest, Limits
 
 Rows = list[dict[str, Any]]
-Job = Callable[[], Rows]  # answers a request that shares no batch, such as a file
 
 
 @dataclass(slots=True)
@@ -41,6 +39,7 @@ class Samples:
 
 class Handler(ABC):
     batch_size: ClassVar[int] = 128  # requests
+    reads_ahead: ClassVar[bool] = False  # on a thread of its own, since reading is slow and never calls the model
 
     def __init__(self, trained: Predictor, limits: Limits) -> None:
         self.trained, self.limits = trained, limits
@@ -50,11 +49,11 @@ class Handler(ABC):
         """What a row holds, for `GET /schema`."""
 
     @abstractmethod
-    def read(self, rows: list[Any]) -> Samples | Job:
-        """Samples for `predict`, or else a job. A bad row is refused with its field's name."""
+    def read(self, rows: list[Any]) -> Samples | Rows:
+        """Samples for `predict`, or else the finished answer. A bad row is refused with its field's name."""
 
-    def read_file(self, body: Body) -> Samples | Job:
-        return partial(self.predict_file, body.content, uploads.checked_suffix(body, self.limits))
+    def read_file(self, body: Body) -> Samples | Rows:
+        return self.predict_file(body.content, uploads.checked_suffix(body, self.limits))
 
     def predict(self, samples: list[Any]) -> Rows:
         """A row for each of the samples, which may come from several requests."""
@@ -114,17 +113,19 @@ class SeriesHandler(Handler):
     def fields(self) -> Rows:
         return [{"name": column.name, "kind": column.kind} for column in self.columns]
 
-    def read(self, rows: list[Any]) -> Job:
+    def read(self, rows: list[Any]) -> Rows:
         names = [column.name for column in self.columns]
         rows = [values.with_fields(row, names, [], number) for number, row in enumerate(rows, start=1)]
         arrays = [
             values.column_of([values.cell(row[column.name], column, n) for n, row in enumerate(rows, start=1)], column)
             for column in self.columns
         ]
-        return partial(self.predict_file, pa.Table.from_arrays(arrays, names=names), ".parquet")
+        return self.predict_file(pa.Table.from_arrays(arrays, names=names), ".parquet")
 
 
 class ImageHandler(Handler):
+    reads_ahead = True
+
     def fields(self) -> Rows:
         return [{"name": "image", "kind": "the content of an image file, in base64"}]
 
@@ -165,11 +166,11 @@ class DocumentHandler(Handler):
         texts = [values.text(row, self.names, number).strip() for number, row in enumerate(rows, start=1)]
         return Samples(texts, [{"text": text} for text in texts], self.ignores_padding)
 
-    def read_file(self, body: Body) -> Samples | Job:
+    def read_file(self, body: Body) -> Samples | Rows:
         suffix = uploads.checked_suffix(body, self.limits)
         if suffix == ".csv" and not uploads.says_table(body):
             return self.read([uploads.as_text(body)])
-        return partial(self.predict_file, body.content, suffix)
+        return self.predict_file(body.content, suffix)
 
 
 class ArrayHandler(Handler):
@@ -189,11 +190,11 @@ class ArrayHandler(Handler):
             samples.append([values.array(row[name], field, f"Row {number}: {name}") for name, field in inputs.items()])
         return Samples(samples, can_share_batch=self.ignores_padding)
 
-    def read_file(self, body: Body) -> Job:
+    def read_file(self, body: Body) -> Rows:
         suffix = uploads.checked_suffix(body, self.limits)
         if suffix not in (".npy", ".npz"):
             raise BadRequest("This run takes a JSON list of samples, or a .npy or .npz file.", 415)
-        return partial(self.predict_file, body.content, suffix)
+        return self.predict_file(body.content, suffix)
 
     def encode(self, samples: list[Any]) -> Any:
         by_input = map(list, zip(*samples, strict=True))

@@ -17,13 +17,16 @@ from trainer.inference.predictor import Predictor
 from trainer.inference.serving.answers import Answerer
 from trainer.inference.serving.batching import Batcher, Body
 from trainer.inference.serving.limits import BODIES_HELD, SECONDS_FOR_BODY, BadRequest, Limits
+from trainer.inference.serving.threads import SharingCores
 from trainer.signals import StopRequest, stop_requests
 
 
 class Endpoints:
     def __init__(self, answerer: Answerer, limits: Limits, log: Callable[[str], None]) -> None:
         self.answerer, self.limits, self.log = answerer, limits, log
-        self.batcher = Batcher(answerer.read, answerer.answer, answerer.handler.batch_size)
+        *reading, answering = answerer.stages()
+        threads = answerer.trained.runner.choices.threads
+        self.batcher = Batcher([*reading, SharingCores(answering, threads)], answerer.handler.batch_size)
         self.requests_held = self.bytes_held = 0
 
     def app(self) -> Starlette:
