@@ -90,7 +90,7 @@ def learn_terms(texts: Iterable[str], classes: Sequence[int]) -> dict[str, list[
 
 
 def _in_groups(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Counting takes about a hundred bytes for each character, so a group is bounded by those."""
+    """Counting takes tens of bytes for each character, so a group is bounded by those."""
     group, characters = [], 0
     for text in texts:
         group.append(text)

@@ -109,10 +109,10 @@ class Frequency:
             later = np.busday_offset(days, count, roll="backward")
         else:
             month = days.astype("datetime64[M]")
-            last_days = (month + count + 1).astype("datetime64[D]") - 1
-            same_days = (month + count).astype("datetime64[D]") + (days - month.astype("datetime64[D]"))
-            is_last_day = (days + 1).astype("datetime64[M]") != month
-            later = np.where(is_last_day, last_days, np.minimum(same_days, last_days))
+            later_month = month + count.astype("timedelta64[M]")
+            same_days = later_month.astype("datetime64[D]") + (days - month.astype("datetime64[D]"))
+            last_days = _last_day(later_month)
+            later = np.where(days == _last_day(month), last_days, np.minimum(same_days, last_days))
         return later.astype(np.float64) * DAY + times % DAY
 
     def natural_season(self) -> int | None:
@@ -153,3 +153,7 @@ def _usual_interval(intervals: Times) -> tuple[float, bool]:
 
 def _days(times: Times) -> NDArray[np.datetime64]:
     return (times // DAY).astype(np.int64).astype("datetime64[D]")
+
+
+def _last_day(months: NDArray[np.datetime64]) -> NDArray[np.datetime64]:
+    return (months + np.timedelta64(1, "M")).astype("datetime64[D]") - np.timedelta64(1, "D")
