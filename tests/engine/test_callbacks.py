@@ -124,3 +124,9 @@ def test_the_end_is_called_again_on_resume_and_does_not_move_the_test_score(cli)
 def test_a_callback_may_not_log_into_the_loss(cli):
     job = cli("fit", SGD, "callbacks.last={_target_:methods.Finishing,logs:loss}", status=2)
     assert "logs its own loss" in job.err
+
+
+def test_a_callback_may_replace_the_optimizers_state(cli):
+    run, model = cli.fit("run", OWN, "optim=adam optim.lr=0.1 callbacks.one._target_=methods.Meddling"), methods.Net()
+    by_hand(model, methods.classes(), optimizer=torch.optim.Adam(model.parameters(), 0.1), after_step=methods.meddle)
+    assert_trained_as(run, model)

@@ -582,3 +582,20 @@ class ShortOfMemory(Net):
         if output.requires_grad and len(x) > 8 and os.environ["RANK"] == "1":
             output.register_hook(run_out)
         return output
+
+
+def meddle(step, optimizer):
+    if step == 2:
+        optimizer.state.clear()
+    if step == 4:
+        for state in optimizer.state.values():
+            state["exp_avg"] = -state["exp_avg"]
+    if step == 6:
+        saved = optimizer.state_dict()
+        saved["param_groups"][0]["betas"] = (0.5, 0.9)
+        optimizer.load_state_dict(saved)
+
+
+class Meddling(trainer.Callback):
+    def after_step(self, run):
+        meddle(run.step, run.optimizer)

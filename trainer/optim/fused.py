@@ -74,10 +74,10 @@ def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
 class DirectAdam:
     """Repeats the step that a fused Adam has just taken, without gathering its lists of tensors anew."""
 
-    def __init__(self, adam: torch.optim.Optimizer, trained: list[Tensor]) -> None:
+    def __init__(self, adam: torch.optim.Optimizer, trained: list[Tensor], is_private: bool) -> None:
         self.adam = adam
+        self.is_private = is_private
         self.parameters = [parameter for group in adam.param_groups for parameter in group["params"]]
-        self.gradient_layouts = self._gradient_layouts()
         steps = torch.stack([adam.state[parameter]["step"] for parameter in trained])
         for parameter, step in zip(trained, steps, strict=True):
             adam.state[parameter]["step"] = step
@@ -88,20 +88,24 @@ class DirectAdam:
                 states = [adam.state[parameter] for parameter in parameters]
                 lists = [[state[name] for state in states if name in state] for name in _ADAM_STATES]
                 self.groups.append((group, parameters, lists))
+        self.assumptions = self._assumptions()
 
     @classmethod
-    def after_step_of(cls, optimizer: torch.optim.Optimizer) -> "DirectAdam | None":
-        """None unless it is a fused Adam on the CPU, with no hooks."""
+    def after_step_of(cls, optimizer: torch.optim.Optimizer, is_private: bool) -> "DirectAdam | None":
+        """None unless it is a fused Adam on the CPU. `is_private` says that no user's code can reach it."""
         is_adam = type(optimizer) in (undecorated(torch.optim.Adam), undecorated(torch.optim.AdamW))
-        if not (is_adam and fused_adam_ and fused_adamw_ and optimizer.defaults["fused"]) or has_step_hooks(optimizer):
+        if not (is_adam and fused_adam_ and fused_adamw_ and optimizer.defaults["fused"]):
+            return None
+        if _is_intercepted(optimizer, is_private):
             return None
         trained = [parameter for parameter in optimizer.state if parameter.grad is not None]
         is_plain = all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in trained)
-        return cls(optimizer, trained) if is_plain and len({parameter.dtype for parameter in trained}) == 1 else None
+        has_one_dtype = len({parameter.dtype for parameter in trained}) == 1
+        return cls(optimizer, trained, is_private) if is_plain and has_one_dtype else None
 
     def step(self) -> bool:
-        """False, with nothing done, if the optimizer now has hooks, or the gradients are not as they were."""
-        if has_step_hooks(self.adam) or self._gradient_layouts() != self.gradient_layouts:
+        """False, with nothing done, if the optimizer now has hooks, or its tensors are not as they were."""
+        if _is_intercepted(self.adam, self.is_private) or self._assumptions() != self.assumptions:
             return False
         self.steps += 1
         with torch.no_grad():
@@ -113,5 +117,18 @@ class DirectAdam:
                 kernel(parameters, gradients, *states, beta1=beta1, beta2=beta2, **options)
         return True
 
-    def _gradient_layouts(self) -> list[tuple[int, ...] | None]:
-        return [None if (gradient := parameter.grad) is None else gradient.stride() for parameter in self.parameters]
+    def _assumptions(self) -> list[Any]:
+        """Which parameters have gradients, and in what layout. A callback may also replace any group or state."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        found: list[Any] = [None if gradient is None else gradient.stride() for gradient in gradients]
+        if not self.is_private:
+            state = self.adam.state
+            for group in self.adam.param_groups:
+                found.append(id(group))
+                found += [(weight.stride(), *map(id, state.get(weight, {}).values())) for weight in group["params"]]
+        return found
+
+
+def _is_intercepted(optimizer: torch.optim.Optimizer, is_private: bool) -> bool:
+    """Whether a user's code is to run when it steps: a hook, or a wrapper that a callback has put around `step`."""
+    return has_step_hooks(optimizer) or (not is_private and "step" in vars(optimizer))

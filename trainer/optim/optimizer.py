@@ -23,7 +23,7 @@ class Optimizer:
     def __init__(
         self, config: OptimConfig, named: NamedParameters, chosen: Collection[nn.Parameter], is_private: bool = True
     ) -> None:
-        """`is_private` says that no user's code can reach the optimizer, so that its state may be cached."""
+        """`is_private` says that no user's code can reach the optimizer, which spares each step some checks."""
         component, kind = config.component, locate(config.component)
         if kind is torch.optim.SparseAdam:
             raise Refused(f"{component.where('_target_')}: SparseAdam takes only sparse gradients. Use optim=adam.")
@@ -71,8 +71,7 @@ class Optimizer:
                 member.step(closure)
             elif not (direct and direct.step()):
                 member.step()
-                if self._is_private:
-                    self._direct[member] = DirectAdam.after_step_of(member)
+                self._direct[member] = DirectAdam.after_step_of(member, self._is_private)
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
