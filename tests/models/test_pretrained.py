@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from tiny_language_models import language_model_class, make_model, make_tokenizer
 from torch.nn.functional import cross_entropy
 
@@ -75,7 +76,8 @@ def test_the_packed_and_chunked_loss_is_that_of_each_sample_alone(tmp_path, monk
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients(ours.backbone.model), gradients(plain), rtol=1e-3, atol=1e-5)
     assert max(scored) == 16 and sum(scored) == sum(int((row >= 0).sum()) for row in labels)
-    assert ours.backbone.packs == packs
+    if Version(transformers.__version__) >= Version("5.27"):  # which families can be packed differs in older ones
+        assert ours.backbone.packs == packs
 
 
 @pytest.mark.parametrize("family", ["bloom", "t5"])
