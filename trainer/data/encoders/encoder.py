@@ -81,8 +81,8 @@ def _to_json(value: Any) -> Any:
 
 def _from_json(annotation: Any, value: Any) -> Any:
     """The value with its dataclasses and tuples put back, as the annotation has them."""
-    if value is None:
-        return None
+    if value is None or annotation in (str, int, float, bool):
+        return value
     if get_origin(annotation) is UnionType:
         annotation = next(option for option in get_args(annotation) if option is not NoneType)
     if isinstance(annotation, type) and is_dataclass(annotation):

@@ -102,7 +102,7 @@ class Novelty:
         store = vectors.store
         self.rows += len(store)
         for piece in cache.in_pieces(store.arrays["numbers"]):
-            self._add_numbers(piece.take(vectors.numeric, axis=1))
+            self._add_numbers(vectors.inputs_among(piece))
         widths = {feature.name: feature.item + 1 for feature in self.vectorizer.numeric}
         self.longer_lists |= {column.name for column in store.columns if column.width > widths.get(column.name, 1)}
         for column, ranks in zip(self.vectorizer.listed, vectors.ranks, strict=True):

@@ -78,6 +78,7 @@ class Vectors:
         """With `training`, the rows are those that it was made of, and get the target means of other folds."""
         self.vectorizer, self.store = vectorizer, store
         self.numeric = np.array([store.place(feature.name) + feature.item for feature in vectorizer.numeric], int)
+        self.reads_all_numbers = np.array_equal(self.numeric, np.arange(store.arrays["numbers"].shape[1]))
         self.ranks = [column.ranks_in(store) for column in vectorizer.listed]
         self.fold_means = {
             column.feature.name: _fold_means(column, ranks, training)
@@ -97,9 +98,13 @@ class Vectors:
                 _put_words(vectors, column, owners, ranks[tokens])
         return vectors
 
+    def inputs_among(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Of some rows of the store's numbers, a column for each numeric feature."""
+        return numbers if self.reads_all_numbers else numbers.take(self.numeric, axis=1)
+
     def _put_numbers(self, vectors: NDArray[np.float32], rows: Rows) -> None:
         fitted = self.vectorizer
-        raw = self.store.arrays["numbers"].take(rows, axis=0).take(self.numeric, axis=1)
+        raw = self.inputs_among(self.store.arrays["numbers"].take(rows, axis=0))
         standard = (raw.clip(fitted.low, fitted.high) if fitted.has_bounds else raw) - fitted.mean
         standard /= fitted.scale
         turns = raw[:, fitted.cyclic] * fitted.speeds

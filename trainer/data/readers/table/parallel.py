@@ -17,7 +17,8 @@ def in_parallel(function: Callable[[T], U], items: Stream[T]) -> Iterator[U]:
     """`map` on a few threads, unless there is only one item."""
     with closing(items):
         first = list(islice(items, 2))
-        threads = min(cores(), _MOST_THREADS) if len(first) > 1 else 0
+        # Half of the cores, since one pool parses while another works on what was parsed.
+        threads = min(max(1, cores() // 2), _MOST_THREADS) if len(first) > 1 else 0
         yield from pmap(function, put_back(first, items), threads, ahead=threads)
 
 
