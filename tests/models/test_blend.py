@@ -79,7 +79,7 @@ def test_quantiles_lie_about_the_blended_prediction(cli):
 
 def test_settings_that_a_blend_cannot_follow_get_the_plain_ensemble(cli):
     table(260).to_csv("t.csv", index=False)
-    for number, keys in enumerate(["task.loss=L1Loss", "model=tabm"]):
+    for number, keys in enumerate(["task.loss=L1Loss", "model=tabm", "data.split=group:c"]):
         assert "head" in cli.fit(f"run{number}", BRIEF, keys).weights()
     assert "default loss" in cli.refused("fit", BRIEF, "model=blend task.loss=L1Loss")
 
@@ -106,6 +106,15 @@ def test_the_scores_that_set_the_shares_are_those_of_new_rows():
         )
         assert on_own < 0.95 * held_out and on_new < 0.38
         assert held_out == pytest.approx(on_new, rel=0.1)
+
+
+def test_the_kernel_stores_no_training_row():
+    rows = training_rows(table(200))
+    state = kernel.fit_kernel(rows, 3, SQUARED_ERROR, torch.Generator().manual_seed(0)).state
+    points = kernel._embed(rows.vectors.double(), state["knots"], state["slopes"], state["stretches"])
+    to_nearest_row = torch.cdist(state["centres"][0], points).amin(1)
+    between_rows = torch.cdist(points, points).topk(2, largest=False).values[:, 1]
+    assert to_nearest_row.min() > 1e-3 and to_nearest_row.median() > between_rows.median() / 2
 
 
 def test_a_kernel_in_cells_predicts_well_and_exports(monkeypatch):

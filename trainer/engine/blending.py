@@ -49,32 +49,36 @@ class Blending(Callback):
         if reason := why_no_blend(config):
             raise Refused(f"model=blend does not suit this run: {reason}. Use model=tabm.")
         if (loader.data.splits["train"].size or 0) * (loader.data.schema.input.numel or 0) > _MOST_VALUES:
-            raise Refused("model=blend holds every training row, and this table is too large. Use model=tabm.")
+            raise Refused("model=blend reads all the training rows at once, and they are too many. Use model=tabm.")
         self.model, self.seed = model, config.seed
         self.rows = _training_rows(model, loader)
         self.candidates = copy.deepcopy(model.best_networks).to("cpu", torch.float32).eval()
-        steps, steps_per_epoch = length.steps, loader.data.splits["train"].steps_per_epoch(config.data.batch_size)
-        assert steps and steps_per_epoch
-        self.evaluation_period = config.train.eval_every or steps_per_epoch
+        steps_per_epoch = loader.data.splits["train"].steps_per_epoch(config.data.batch_size)
+        assert length.steps and steps_per_epoch
+        self.last_step, self.evaluation_period = length.steps, config.train.eval_every or steps_per_epoch
         # Most come early, since on a noisy table the networks are soon at their best.
-        self.review_steps = {math.ceil(steps * (number / _REVIEWS) ** 2) for number in range(1, _REVIEWS + 1)}
-        self.held_out: Tensor | None = None  # [row, score, part]
+        self.review_steps = {math.ceil(length.steps * (number / _REVIEWS) ** 2) for number in range(_REVIEWS)}
+        self.held_out = torch.empty(0)  # [part, row, score], with the parts in the order of the model's shares
         self.least_losses = torch.full((model.members,), math.inf)
 
     def on_start(self, run: Run) -> None:
-        if self.held_out is not None:
+        if len(self.held_out):  # the run is resumed
             return
         model, generator = self.model, torch.Generator().manual_seed(derive(self.seed, "blend"))
         trees = fit_trees(self.rows, model.numbers, model.likelihood, generator)
         kernel = fit_kernel(self.rows, model.numbers, model.likelihood, generator)
         model.trees.load_state_dict(trees.state)
         model.kernel.load_state_dict(kernel.state)
-        self.held_out = torch.stack([torch.zeros_like(trees.held_out), trees.held_out, kernel.held_out], -1)
-        self._review()
+        self.held_out = torch.stack([torch.zeros_like(trees.held_out), trees.held_out, kernel.held_out])
+        self._keep_best_networks()
+        self._fit_shares()
 
     def after_step(self, run: Run) -> None:
-        if run.step in self.review_steps or run.step % self.evaluation_period == 0:
-            self._review()
+        is_scored = run.step % self.evaluation_period == 0 or run.step == self.last_step
+        if is_scored or run.step in self.review_steps:
+            self._keep_best_networks()
+        if is_scored:
+            self._fit_shares()
 
     def state_dict(self) -> dict[str, Any]:
         return {"held_out": self.held_out, "least_losses": self.least_losses}
@@ -83,9 +87,8 @@ class Blending(Callback):
         self.held_out, self.least_losses = state["held_out"], state["least_losses"]
 
     @torch.no_grad()
-    def _review(self) -> None:
-        """Keep each network that does better than ever on the rows that it leaves out, and share out anew."""
-        assert self.held_out is not None
+    def _keep_best_networks(self) -> None:
+        """Keep each network that does better than ever on the rows that it leaves out."""
         model, rows = self.model, self.rows
         weights = {name: whole_tensor(tensor) for name, tensor in model.networks.state_dict().items()}
         self.candidates.load_state_dict(weights)
@@ -95,28 +98,25 @@ class Blending(Callback):
         deviances = model.likelihood.deviances(scores, rows.targets) * rows.weights
         losses = torch.zeros(model.members).index_add(0, folds, deviances)
         is_better = losses <= self.least_losses  # a member that leaves out no row has no loss, and keeps its latest
-        if not is_better.any():
-            return
         self.least_losses[is_better] = losses[is_better]
-        self.held_out[is_better[folds], :, 0] = scores[is_better[folds]]
+        self.held_out[0, is_better[folds]] = scores[is_better[folds]]
         for name, best in model.best_networks.state_dict().items():
             best[is_better] = weights[name][is_better]
-        model.shares.copy_(self._best_shares(self.held_out))
 
-    def _best_shares(self, held_out: Tensor) -> Tensor:
-        """For classes they need not add up to 1, which calibrates the probabilities."""
+    def _fit_shares(self) -> None:
+        """Weigh the parts by their held-out scores. For classes their sum is free, which calibrates the blend."""
         likelihood = self.model.likelihood
-        logs, log_confidence = torch.zeros(held_out.shape[-1]), torch.zeros(())
+        logs, log_confidence = torch.zeros(len(self.held_out)), torch.zeros(())
 
         def shares() -> Tensor:
             return logs.softmax(0) * (log_confidence.exp() if likelihood.has_classes else 1)
 
         def loss() -> Tensor:
             prior = _EQUAL_SHARES_PRIOR * logs.square().sum() + _CONFIDENCE_PRIOR * log_confidence.square()
-            return likelihood.misfit(held_out @ shares(), self.rows) + prior
+            return likelihood.misfit(torch.tensordot(shares(), self.held_out, dims=1), self.rows) + prior
 
         minimise(loss, [logs, log_confidence], steps=50, rate=0.25)
-        return shares()
+        self.model.shares.copy_(shares())
 
 
 def _training_rows(model: Blend, loader: Loader) -> TrainingRows:

@@ -11,7 +11,7 @@ from trainer.engine.setup import warm_start
 
 _FEWEST_ROWS, _MOST_ROWS = 200, 20_000
 _MOST_INPUTS, _MOST_OUTPUTS = 1_024, 32
-_MOST_VALUES = 10_000_000  # in the training rows' vectors, which every checkpoint holds
+_MOST_VALUES = 10_000_000  # in the training rows' vectors, which are all held in memory
 _MOST_STEPS, _MOST_EPOCHS = 1_500, 100
 _MOST_WORK = 65_000_000  # samples seen, times the inputs of the networks' layers
 
@@ -37,6 +37,9 @@ def _wants_blend(data: Data, samples: int, config: Config) -> bool:
         return "kernel.centres" in warm_start.read_weights(config.model.weights)[0]
     # These keys were written for an ensemble that is all of the model: its size, or the names of its layers.
     if not is_left_to_us(config, "model.members", "optim.groups", "optim.freeze", "optim.phases"):
+        return False
+    # A blend judges its parts on rows left out at random, which says too little of how they do on a new group.
+    if str(config.data.component.args.get("split")).startswith("group:"):
         return False
     inputs, outputs = data.schema.input.numel or 0, data.schema.model_sizes()["out_features"]
     is_small = inputs <= _MOST_INPUTS and outputs <= _MOST_OUTPUTS and samples * inputs <= _MOST_VALUES

@@ -2,9 +2,11 @@
 
 Each input is first stretched by how much it matters, and each number warped piece by piece. A large table is then cut
 into cells of rows that lie near each other, and each cell is solved alone, so that time grows in line with the rows.
+The kernel's centres are mixes of neighbouring rows, and not the rows themselves, which a model must not give away.
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,15 +15,18 @@ from trainer.models.blend.fitting import Fit, Fitted, minimise
 from trainer.models.blend.likelihood import Likelihood, TrainingRows
 
 _PIECES = 6  # of each number's warp
-_MOST_ROWS_IN_CELL = 2_400
+_MOST_ROWS_IN_CELL, _MOST_CENTRES_IN_CELL = 2_400, 1_000
+_ROWS_IN_CENTRE = 4
+_UNREACHED_AS_NOISE = 0.1  # the share of the variance at a row that the centres miss, which is added to its noise
 _STEPS, _ROWS_PER_STEP, _RATE = 40, 700, 0.15
+_STAGES = 4  # of the steps; each but the first finds out anew which rows are neighbours
 _STRETCH_PRIOR, _WARP_PRIOR = 1.0, 4.0  # pull the inputs towards one stretch, and each warp towards its start
 _LEAST_NOISE = 1e-3  # as a share of the target's variance
 _LOG_OFFSET = 0.05  # added to a long-tailed target's ratio to its mean, which may be zero
 
 
 class Kernel(Fitted):
-    """A weighted sum of a row's likeness to each training row in its cell."""
+    """A weighted sum of a row's likeness to each centre in its cell."""
 
     knots: Tensor  # [number, piece + 1]
     slopes: Tensor  # [number, piece]
@@ -29,8 +34,8 @@ class Kernel(Fitted):
     amplitudes: Tensor  # of a rough, a smooth and a linear kernel
     directions: Tensor  # [node, input]: a binary tree of planes leads to the cells. Node n has 2n and 2n + 1 below it.
     cuts: Tensor  # [node]
-    centres: Tensor  # [cell, row, input]: the training rows, warped and stretched
-    coefficients: Tensor  # [cell, row, score]
+    centres: Tensor  # [cell, centre, input], warped and stretched
+    coefficients: Tensor  # [cell, centre, score]
     bias: Tensor  # [score]
 
     def __init__(self, inputs: int, numbers: int, scores: int) -> None:
@@ -102,22 +107,23 @@ def fit_kernel(rows: TrainingRows, numbers: int, likelihood: Likelihood, generat
 
     settings = _Settings(vectors, numbers)
     settings.learn(vectors, standard, variances, generator)
-    points = settings.embed(vectors).float().double()  # as they are stored
+    points, amplitudes = settings.embed(vectors), settings.amplitudes().float().double()  # as they are stored
     directions, cuts, cells = _cut_into_cells(points)
-    centres, coefficients, held_out = [], [], torch.zeros_like(rows.targets)
-    for cell in cells:
-        likeness = _likeness(points[cell], points[cell], settings.amplitudes().float().double())
-        inverse = _inverse(likeness, settings.noise() * variances[cell])
-        centres.append(points[cell])
-        coefficients.append(inverse @ standard[cell])
-        held_out[cell] = (standard[cell] - coefficients[-1] / inverse.diagonal()[:, None]).float()  # leaving one out
+    centres = [_mix_neighbours(points[cell], generator).float().double() for cell in cells]
+    coefficients, held_out = [], torch.zeros_like(rows.targets)
+    for cell, cell_centres in zip(cells, centres, strict=True):
+        solved, left_out = _solve(
+            points[cell], standard[cell], settings.noise() * variances[cell], cell_centres, amplitudes
+        )
+        coefficients.append(solved)
+        held_out[cell] = left_out.float()
 
     scale, bias = (spread, mean) if likelihood.link == "identity" else _calibration(held_out, spread, rows, likelihood)
     state = {
         "knots": settings.knots,
         "slopes": settings.slopes(),
         "stretches": settings.stretches(),
-        "amplitudes": settings.amplitudes(),
+        "amplitudes": amplitudes,
         "directions": directions,
         "cuts": cuts,
         "centres": torch.nn.utils.rnn.pad_sequence(centres, batch_first=True),
@@ -155,18 +161,20 @@ class _Settings:
         return self.log_noise_spread.exp().square() + _LEAST_NOISE
 
     def embed(self, vectors: Tensor) -> Tensor:
-        return _embed(vectors, self.knots, self.slopes(), self.stretches())
+        parts = vectors.split(_ROWS_PER_STEP)  # since the pieces take several times the room
+        return torch.cat([_embed(part, self.knots, self.slopes(), self.stretches()) for part in parts])
 
     def learn(self, vectors: Tensor, targets: Tensor, variances: Tensor, generator: torch.Generator) -> None:
         """Raise the marginal likelihood, of some other rows at each step."""
+        batches = self._batches(vectors, generator)
 
         def loss() -> Tensor:
-            chosen = torch.randperm(len(vectors), generator=generator)[:_ROWS_PER_STEP]
+            chosen = next(batches)
             points, noise = self.embed(vectors[chosen]), self.noise() * variances[chosen]
             likeness = _likeness(points, points, self.amplitudes())
             # The deviance's gradient by the covariance has a closed form, far quicker than autograd through the solve.
             with torch.no_grad():
-                inverse = _inverse(likeness.clone(), noise)
+                inverse = torch.cholesky_inverse(torch.linalg.cholesky(likeness + noise.diag()))
                 coefficients = inverse @ targets[chosen]
                 gradient = inverse - coefficients @ coefficients.T / targets.shape[1]
             deviance = (likeness * gradient).sum() + noise @ gradient.diagonal()
@@ -182,11 +190,45 @@ class _Settings:
         ]
         minimise(loss, logs, _STEPS, _RATE)
 
+    @torch.no_grad()
+    def _batches(self, vectors: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+        """Rows at random, and then two neighbourhoods at a time, since rows far apart hide all fine detail."""
+        for _ in range(_STEPS // _STAGES):
+            yield torch.randperm(len(vectors), generator=generator)[:_ROWS_PER_STEP]
+        while len(vectors) <= _ROWS_PER_STEP:
+            yield torch.arange(len(vectors))
+        while True:
+            points = self.embed(vectors)
+            for pair in torch.randint(len(points), (_STEPS // _STAGES, 2), generator=generator):
+                yield torch.cdist(points[pair], points).topk(_ROWS_PER_STEP // 2, largest=False).indices.unique()
 
-def _inverse(likeness: Tensor, noise: Tensor) -> Tensor:
-    """The inverse of the covariance, which `likeness` is turned into."""
-    likeness.diagonal().add_(noise)
-    return torch.cholesky_inverse(torch.linalg.cholesky(likeness))
+
+def _mix_neighbours(points: Tensor, generator: torch.Generator) -> Tensor:
+    """Centres, each a randomly weighted mean of a few rows that lie near each other."""
+    chosen = torch.randperm(len(points), generator=generator)[:_MOST_CENTRES_IN_CELL]
+    neighbours = torch.cdist(points[chosen], points).topk(min(_ROWS_IN_CENTRE, len(points)), largest=False).indices
+    weights = 0.5 + torch.rand(*neighbours.shape, 1, generator=generator, dtype=points.dtype)
+    return (points[neighbours] * weights).sum(1) / weights.sum(1)
+
+
+def _solve(
+    points: Tensor, targets: Tensor, noise: Tensor, centres: Tensor, amplitudes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The centres' coefficients, and each row's prediction had it been left out."""
+    among_centres = _likeness(centres, centres, amplitudes)
+    among_centres.diagonal().mul_(1 + 1e-5)  # since two centres may be the same
+    factor = torch.linalg.cholesky(among_centres)
+    # In these features it is a ridge regression with a penalty of 1.
+    features = torch.linalg.solve_triangular(factor, _likeness(centres, points, amplitudes), upper=False)
+    # A row that no centre comes near counts as noisier, or fitting it would take wild coefficients.
+    to_itself = amplitudes[:2].sum() + amplitudes[2] * points.square().sum(1)
+    noise = noise + _UNREACHED_AS_NOISE * (to_itself - features.square().sum(0)).relu()
+    scaled = features / noise.sqrt()
+    ridge = torch.linalg.cholesky(scaled @ scaled.T + torch.eye(len(centres)))
+    weights = torch.cholesky_solve(features @ (targets / noise[:, None]), ridge)
+    leverages = torch.linalg.solve_triangular(ridge, scaled, upper=False).square().sum(0)
+    left_out = targets - (targets - features.T @ weights) / (1 - leverages[:, None])
+    return torch.linalg.solve_triangular(factor.T, weights, upper=True), left_out
 
 
 def _cut_into_cells(points: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
