@@ -20,6 +20,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import trainer
+from trainer.inference.ensemble import Ensemble
+from trainer.inference.serving.answers import Answerer
+from trainer.inference.serving.batching import Body
+from trainer.inference.serving.limits import Limits
 
 TABLE = "config=table data.path=t.csv data.target=outcome train.steps=12"
 GATED = """
@@ -204,6 +208,14 @@ def test_images_come_as_content_and_never_as_paths(cli):
     assert "image" in server.refusal([{"path": path}]) and "image" in server.refusal([{"image": path}])
     assert "not an image" in server.refusal(f"path\n{path}\n".encode(), "text/csv")
     assert "truncated" in server.refusal(contents[0][:200])
+
+    for size in (4, 6):  # so that each member needs the image in a frame of its own
+        cli.fit(f"sizes/{size}", f"data=images data.path=photos data.size={size} train.steps=1")
+    members = [trainer.load(f"sizes/{size}") for size in (4, 6)]
+    both = Ensemble.of(members, [0.5, 0.5])
+    (stage_one, stage_two), body = Answerer(both, Limits()).stages(), Body(contents[0], "")
+    mean = np.mean([member.predict_table(path)["probability_red"][0].as_py() for member in members])
+    assert json.loads(stage_two(stage_one([body]))[0])[0]["probability_red"] == pytest.approx(mean, abs=1e-5)
 
 
 def test_documents_come_as_strings_rows_or_files(cli):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from trainer.data.encoders.encoder import Encoder
@@ -30,7 +31,14 @@ class ImageEncoder(Encoder, Framing):
 
     def encode(self, raw: Sequence[bytes]) -> Tensor:
         """From the content of each image's file, [images, channels, height, width] from 0 to 1."""
-        images = [pictures.decode(content, f"image {row + 1}", self, self.scale) for row, content in enumerate(raw)]
+        return self.stack([self.pixels(content, f"image {row + 1}") for row, content in enumerate(raw)])
+
+    def pixels(self, content: bytes, name: str) -> NDArray[Any]:
+        """One image in the frame, from the content of its file."""
+        return pictures.decode(content, name, self, self.scale)
+
+    def stack(self, images: Sequence[NDArray[Any]]) -> Tensor:
+        """The model's input, from the `pixels` of each image."""
         return present(as_tensor(np.stack(images).transpose(0, 3, 1, 2)), self.schema.input, torch.float32)
 
     def rescale(self, images: ArrayLike) -> ArrayLike:

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from trainer.data.batch import Batch, concatenate
+from trainer.data.encoders.images import ImageEncoder
+from trainer.data.loading.gathered import arrange
 from trainer.data.readers.frames import as_file
 from trainer.data.readers.table.columns import Column
 from trainer.errors import Refused
@@ -126,6 +127,10 @@ class SeriesHandler(Handler):
 class ImageHandler(Handler):
     reads_ahead = True
 
+    def __init__(self, trained: Predictor, limits: Limits) -> None:
+        super().__init__(trained, limits)
+        self.encoders = [encoder for encoder in trained.encoders if isinstance(encoder, ImageEncoder)]
+
     def fields(self) -> Rows:
         return [{"name": "image", "kind": "the content of an image file, in base64"}]
 
@@ -146,12 +151,16 @@ class ImageHandler(Handler):
         return self._decoded([body.content])
 
     def encode(self, samples: list[Any]) -> Any:
-        return concatenate(samples)
+        by_encoder = zip(self.encoders, zip(*samples, strict=True), strict=True)
+        return arrange([encoder.stack(images) for encoder, images in by_encoder], self.trained.schema)
 
     def _decoded(self, contents: list[bytes]) -> Samples:
         """Decoding comes before batching, since nothing else shows that a file is damaged."""
-        images = Batch(self.trained.encode(contents), None, len(contents))
-        return Samples([image.input for image in images.split(1)])
+        samples = [
+            [encoder.pixels(content, f"image {number}") for encoder in self.encoders]
+            for number, content in enumerate(contents, start=1)
+        ]
+        return Samples(samples)
 
 
 class DocumentHandler(Handler):
