@@ -1,6 +1,7 @@
 """The ways a command ends badly, and how each is put to the user."""
 
 import difflib
+import errno
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -84,6 +85,11 @@ def _describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()
 
 
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def portable(error: BaseException, context: str = "") -> TrainerError:
     """The error in a form that can cross to another process, which a traceback cannot."""
-    return (type(error) if isinstance(error, TrainerError) else Failed)(context + explain(error))
+    kind = Unwritable if is_full_disk(error) else Failed
+    return (type(error) if isinstance(error, TrainerError) else kind)(context + explain(error))

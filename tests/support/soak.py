@@ -151,7 +151,8 @@ class Soak:
                 time.sleep(0.002)
         ballast.unlink()
         if job.status != 0:
-            assert job.status == 1 and "No space left" in job.err and str(disk) in job.err, job.err
+            says_where = str(disk) in job.err or "In your code" in job.err
+            assert job.status == 1 and "No space left" in job.err and says_where, job.err
             self.counts["full disks"] += 1
             self.counts["full within a save"] += "checkpoints/step-" in job.err
         self._finish(place, case, folder)

@@ -170,6 +170,15 @@ def test_a_trial_that_dies_while_the_sweep_is_being_stopped_has_not_failed(cli):
     assert [row["status"] for row in Sweep("s").rows] == ["finished"] * 2
 
 
+def test_a_full_disk_in_the_users_own_code_stops_the_sweep_and_fails_no_trial(cli):
+    write = "Path(os.environ['TO']).write_text('.')"
+    Path("writer.py").write_text(f"import os\nfrom pathlib import Path\nclass Writer:\n  def on_end(*_): {write}\n")
+    options = "optim.lr=0.01,0.02 train.steps=2 callbacks.one._target_=writer.Writer"
+    assert "No space left" in cli(SWEEP, options, env={"TO": "/dev/full"}, status=1).err
+    cli("resume s", env={"TO": os.devnull})
+    assert [row["status"] for row in Sweep("s").rows] == ["finished"] * 2
+
+
 def test_a_trial_waits_for_another_job_to_let_go_of_its_folder(cli):
     cli(SWEEP, "optim.lr=0.01,0.02 train.stop_at=2")
     with FileLock("s/trials/0000/.lock"):

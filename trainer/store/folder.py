@@ -1,6 +1,5 @@
 """A run's folder: who may write it, and the config and record that define the run."""
 
-import errno
 import hashlib
 import itertools
 import os
@@ -20,7 +19,7 @@ from trainer.config.overrides import Override
 from trainer.config.saved import from_saved, to_yaml
 from trainer.config.secret import named_values
 from trainer.config.settings import Config
-from trainer.errors import Refused, Unwritable, abridge
+from trainer.errors import Refused, Unwritable, abridge, is_full_disk
 from trainer.store import migrate, trust
 
 if TYPE_CHECKING:
@@ -208,7 +207,7 @@ def locked(path: Path) -> Iterator[None]:
     except Timeout:
         raise InUse(f"{path} is in use by another job.") from None
     except OSError as error:
-        kind = Unwritable if error.errno in (errno.ENOSPC, errno.EDQUOT) else Refused
+        kind = Unwritable if is_full_disk(error) else Refused
         raise kind(f"run.dir: cannot write to {path}: {error.strerror}.") from None
     try:
         yield
