@@ -57,7 +57,7 @@ def _train_blend(data: Data, samples: int, config: Config) -> Values:
         and config.schedule.component.name != "Plateau"
     ):
         # Each network stops early by itself, so a small validation set would only add chance to the choice.
-        values["train.eval_every"] = math.ceil(steps / 2)
+        values["train.eval_every"] = steps
     if config.optim.component.name == "AdamW":
         values |= {"optim.lr": 1e-2, "optim.weight_decay": 0.1, "optim.betas": [0.9, 0.95]}
     return values

@@ -51,7 +51,9 @@ class Blend(nn.Module):
         if self.training:
             scores = self.by_score(self.networks(vectors))
             is_left_out = self.folds(vectors) == torch.arange(self.members, device=vectors.device)[:, None]
-            return Members(self._as_output(scores.detach().where(is_left_out[..., None, None], scores)))
+            # There a member gets no gradient, and another's score stands in, so that the loss is still a training loss.
+            stand_ins = scores.detach().roll(1, dims=0)
+            return Members(self._as_output(stand_ins.where(is_left_out[..., None, None], scores)))
         of_networks = self.by_score(self.best_networks(vectors)).mean(0)
         point = of_networks[..., 0]
         blended = (torch.stack([point, self.trees(vectors), self.kernel(vectors)], -1) * self.shares).sum(-1)
