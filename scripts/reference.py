@@ -28,7 +28,7 @@ PACKAGED = files.SearchPath((files.PACKAGED,))
 
 def own_fields(kind):
     """The fields that the class declares itself, and does not inherit."""
-    return vars(kind).get("__annotations__", {})
+    return inspect.get_annotations(kind)
 
 
 def meaning(kind, name):

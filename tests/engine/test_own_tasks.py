@@ -38,7 +38,8 @@ OPTIMIZERS = [
 @pytest.mark.parametrize("seed", range(16))
 def test_any_model_loss_optimizer_and_cut_trains_as_by_hand(cli, seed):
     draw = random.Random(seed)
-    sizes = {"hidden": [draw.randint(2, 9) for _ in range(draw.randint(0, 2))], "norm": draw.random() < 0.5}
+    # A layer norm over only two values would blow up differences in rounding.
+    sizes = {"hidden": [draw.randint(3, 10) for _ in range(draw.randint(0, 2))], "norm": draw.random() < 0.5}
     sizes["activation"] = draw.choice(["Tanh", "GELU", "SiLU"])
     loss, (data, reference) = list(LOSSES.items())[seed % len(LOSSES)]
     (optimizer, options), samples = draw.choice(OPTIMIZERS), draw.randint(9, 30)

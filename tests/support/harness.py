@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,6 +42,7 @@ _PATIENCE = 150  # seconds, which only a test that fails waits out
 
 def _become_trainer(arguments, folder, environment, out, err, prepare):
     os.setsid()
+    weakref.finalize._registered_with_atexit = False  # newer fork servers clear the exit handlers
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -1,5 +1,6 @@
 """Where the soak's jobs run and keep their files, and how they are killed there. Each place makes one fault a call."""
 
+import os
 import re
 import shutil
 import signal
@@ -42,8 +43,9 @@ class Disk:
         return f"{folder}/out"
 
     def files(self, folder):
-        """The names within the run or sweep."""
-        return [str(path.relative_to(folder / "out")) for path in (folder / "out").rglob("*")]
+        """The names within the run or sweep. Unlike `rglob`, `walk` bears a folder that a live job removes."""
+        out = folder / "out"
+        return [os.path.relpath(f"{parent}/{name}", out) for parent, _, names in os.walk(out) for name in names]
 
     def outcome(self, folder):
         """A local folder with the run or sweep."""

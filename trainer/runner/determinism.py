@@ -18,14 +18,14 @@ _HAS_ONE_IF_STRICT = "defaults to a non-deterministic algorithm"
 @contextmanager
 def keeping_kernel_choices() -> Iterator[None]:
     """Afterwards, put back the settings that `settling_determinism` changes."""
-    is_on = torch.are_deterministic_algorithms_enabled()
-    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    mode = torch.get_deterministic_debug_mode()
     benchmarks = torch.backends.cudnn.benchmark
     fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode("default" if not is_on else "warn" if only_warns else "error")
+        if torch.get_deterministic_debug_mode() != mode:  # in newer torch, setting it imports the compiler
+            torch.set_deterministic_debug_mode(mode)
         torch.backends.cudnn.benchmark = benchmarks
         torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
 
