@@ -1,6 +1,7 @@
 """Which modules are in train mode during training: all but the frozen ones, and those that the user put in eval."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -97,6 +98,18 @@ class Modes:
             elif module.training and not was_training and unfrozen and not unfrozen.isdisjoint(module.parameters()):
                 exceptions.chosen.pop(name, None)  # so that it comes last, after any module that holds it
                 exceptions.chosen[name] = True
+
+
+@contextmanager
+def in_eval_mode(root: nn.Module) -> Iterator[None]:
+    """Afterwards each module has the mode that it had, which `train()` would not give back."""
+    modes = {module: module.training for module in root.modules()}
+    root.eval()
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def freeze_helpers(task: nn.Module) -> None:

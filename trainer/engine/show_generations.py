@@ -9,6 +9,7 @@ from trainer.data.encoders.chat import ChatEncoder
 from trainer.data.sources.chat import ChatSplit
 from trainer.engine.callbacks import Callback, Run
 from trainer.engine.loader import Loader
+from trainer.engine.modes import in_eval_mode
 from trainer.errors import Refused
 from trainer.tasks.language_model import LanguageModel
 from trainer.tasks.sampling import Sampling
@@ -27,15 +28,15 @@ class ShowGenerations(Callback):
     def after_evaluation(self, run: Run, metrics: dict[str, float]) -> None:
         if not run.is_leader or not isinstance(run.task, LanguageModel):
             return
-        modes = {module: module.training for module in run.model.modules()}
-        run.model.eval()
+        with in_eval_mode(run.model):
+            self._show(run, run.task)
+
+    def _show(self, run: Run, task: LanguageModel) -> None:
         for length, group in groupby(self.prompts, lambda prompt: self.encoder.room_after(prompt, _SHOWN_TOKENS)):
             prompts = list(group)
             with self.runner.autocast():
-                answers = run.task.answer(run.model, prompts, length, self.encoder, Sampling())
+                answers = task.answer(run.model, prompts, length, self.encoder, Sampling())
             for prompt, answer in zip(prompts, answers, strict=True):
                 asked = " ".join(self.encoder.tokenizer.decode(prompt).split())
                 asked = asked if len(asked) <= 200 else f"... {asked[-200:]}"
                 self.notice(f"Prompt: {asked}\nAnswer at step {run.step}: {self.encoder.decode(torch.tensor(answer))}")
-        for module, was_training in modes.items():
-            module.training = was_training

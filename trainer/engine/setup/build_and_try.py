@@ -15,7 +15,7 @@ from trainer.engine.dry_run.call_pattern import find_call_pattern
 from trainer.engine.dry_run.dry_run import DryRun, DryRunner
 from trainer.engine.dry_run.tracing import traced
 from trainer.engine.loader import Loader
-from trainer.engine.modes import freeze_helpers
+from trainer.engine.modes import freeze_helpers, in_eval_mode
 from trainer.engine.objective import LossTraits, Objective
 from trainer.engine.setup.build_objective import build_objective, has_lazy_layers
 from trainer.engine.shortcuts.convolutions import speed_up_convolutions
@@ -132,14 +132,10 @@ def _copy_of(model: nn.Module, config: ModelConfig) -> nn.Module | None:
 
 def _size_lazy_layers(objective: Objective, config: Config, loader: Loader) -> None:
     """Run a batch in eval mode, from which lazy layers take their shapes."""
-    modes = {module: module.training for module in objective.modules()}
     batch = loader.first_batch("train", 2)
     seed_everything(config.seed)
-    objective.eval()
-    with traced(objective.model, batch, []):
+    with in_eval_mode(objective), traced(objective.model, batch, []):
         for phase in config.optim.phases or [None]:
             objective.context.phase = phase
             (objective if objective.calls_model_itself else objective.output)(batch.map(torch.Tensor.clone))
     objective.context.logged.clear()
-    for module, was_training in modes.items():
-        module.training = was_training

@@ -10,7 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from trainer.data.readers.series.time_columns import plain_name
-from trainer.data.readers.series.times import MONTH_NAMES, Times
+from trainer.data.readers.series.times import Times
+from trainer.data.readers.table.spellings import MONTH_NAMES
 from trainer.data.readers.table.store import Store
 from trainer.errors import Refused
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.readers.table.spellings import MONTH_NAMES, SERIAL_OF_1970
 from trainer.data.readers.table.store import Store
 
 Times = NDArray[np.float64]
 Roles = Mapping[str, str]  # for each column, what it says of the time: "date", "yyyymmdd", "month" and so on
 
 DAY = 86_400
-MONTH_NAMES = "jan feb mar apr may jun jul aug sep oct nov dec".split()
 SECONDS_IN = {"hour": 3_600, "minute": 60, "second": 1}
 # The parts of a time that is split over columns: the names that each goes by, and its least and greatest value.
 PARTS = {
@@ -32,7 +32,6 @@ PARTS = {
 }
 DIGITS = {"yyyymm": 6, "yyyymmdd": 8, "yyyymmddhh": 10, "yyyymmddhhmm": 12, "yyyymmddhhmmss": 14}
 UNIX_TICKS = {"unix": 1, "unix_ms": 1_000}  # in a second
-_SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 _PERIOD = re.compile(r"(?P<year>\d{4})\W?(?P<unit>[qmw])(?P<number>\d\d?)")
 _PERIOD_FIRST = re.compile(r"(?P<unit>[qmw])(?P<number>\d\d?)\W(?P<year>\d{4})")
 
@@ -54,7 +53,7 @@ def read_times(store: Store, roles: Roles) -> Times:
     elif first in UNIX_TICKS:
         times = parts[first] / UNIX_TICKS[first]
     elif first == "serial":  # the fraction of a day is rounded in the file
-        times = np.rint((parts[first] - _SERIAL_OF_1970) * DAY)
+        times = np.rint((parts[first] - SERIAL_OF_1970) * DAY)
     else:
         times = parts[first]
     for role, seconds in (SECONDS_IN | {"clock": 1}).items():

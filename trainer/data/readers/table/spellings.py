@@ -19,10 +19,11 @@ _MISSING = (
 _PLAIN_NUMBER = re.compile(r"-?[\d.]+([eE][-+]?\d+)?")
 SURELY_A_POINT = r"\.\d\d?$|\.\d{4}|^-?0?\.\d"  # these digits are no group of thousands
 TRUTHS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
+MONTH_NAMES = "jan feb mar apr may jun jul aug sep oct nov dec".split()
+SERIAL_OF_1970 = 25_569  # spreadsheets count days from the end of 1899
 _WEEKDAYS = "mon|tue|wed|thu|fri|sat|sun"
 # Every number, date and quantity has a digit, and begins with no word but the name of a month or a day.
-_MAY_BE_VALUE = rf"(?is)^(\d|([^a-z]|{'|'.join(_MONTHS)}|{_WEEKDAYS}).*\d)"
+_MAY_BE_VALUE = rf"(?is)^(\d|([^a-z]|{'|'.join(MONTH_NAMES)}|{_WEEKDAYS}).*\d)"
 _CLOCK = r"(?P<hour>\d\d?)[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
 _DATE = (
     rf"^(?:(?:{_WEEKDAYS})[a-z]*,? )?"
@@ -193,7 +194,7 @@ def _epoch(text: pa.Array) -> Values:
 def _serial(text: pa.Array) -> Values:
     """Days as spreadsheets count them, from 1927 to 2064."""
     days = _unsigned(text)
-    return np.where((days >= 10_000) & (days < 60_000), ((days - 25_569) * 86400).round(3), np.nan)
+    return np.where((days >= 10_000) & (days < 60_000), ((days - SERIAL_OF_1970) * 86400).round(3), np.nan)
 
 
 def _unsigned(text: pa.Array) -> Values:
@@ -230,7 +231,7 @@ def _clock(parts: pa.StructArray) -> Values:
 def _part(parts: pa.StructArray, name: str) -> tuple[Values, NDArray[np.bool_]]:
     """One captured group as a number, and whether it was a month's name."""
     text = pc.struct_field(parts, name)
-    month = floats(pc.index_in(pc.utf8_slice_codeunits(text, 0, 3), pa.array(_MONTHS))) + 1
+    month = floats(pc.index_in(pc.utf8_slice_codeunits(text, 0, 3), pa.array(MONTH_NAMES))) + 1
     number = floats(pc.if_else(pc.ascii_is_decimal(pc.utf8_slice_codeunits(text, 0, 1)), text, None))
     return np.where(np.isnan(month), number, month), ~np.isnan(month)
 
